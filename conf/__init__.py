@@ -1,0 +1,1 @@
+"""The packaged Hydra configs, read as pkg://stagewise.conf."""

@@ -1,0 +1,1 @@
+kind: gloo  # torch.distributed send and recv; trusts its network

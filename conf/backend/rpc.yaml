@@ -1,0 +1,1 @@
+kind: rpc  # torch.distributed.rpc over TensorPipe; trusts its network

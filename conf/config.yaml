@@ -1,0 +1,99 @@
+# Every key with its default. A group's option, yours included, lists only what differs from this file.
+defaults:
+  - _self_
+  - model: gpt_tiny
+  - data: python_docs
+  - partition: 2way
+  - backend: rpc
+  - topology: local
+  - interface: auto
+  - timeouts: default
+  - schedule: 1f1b
+  - optimizer: adamw
+  - lr_scheduler: constant
+  - trainer: default
+  - override hydra/help: stagewise
+  - override hydra/job_logging: none
+
+seed: 0  # decides initial weights, batch order and dropout
+action: train  # train, evaluate, predict, doctor (check the network) or serve (on a cloud VM)
+
+model:
+  layers: {}  # name: {_target_: ...}, in order; _repeat_ and _inputs_ are optional
+  loss: {_target_: torch.nn.CrossEntropyLoss}  # called as loss(output, target)
+  reduction: auto  # how your own loss combines samples: mean, sum, or batch (it needs the whole batch)
+  tie: []  # groups of parameter names that are one parameter; the first gives the initial value
+  freeze: []  # layers or parameters that are not trained; * is a wildcard
+  weights: null  # initial weights: a .safetensors file, or the weights/ folder of a run
+  partial_weights: false  # load only the tensors that fit, and leave the rest as initialised
+
+data:
+  train: null  # {_target_: ...} that gives a torch Dataset of (input, target)
+  val: null  # the same, for evaluation
+  predict: null  # the same, for action=predict; it needs no targets. Default: val
+  batch_size: 32  # samples in one optimizer step
+  shuffle: true  # a new seeded order each epoch (map-style datasets)
+  num_workers: 0  # processes that load batches
+  collate: null  # {_target_: ...} that turns a list of samples into (input, target)
+
+partition:
+  stages: 2  # how many stages, balanced by estimated compute
+  cuts: []  # the first layer of each later stage; when given, it sets the number of stages
+  placement: null  # each stage's worker, as [0,1,0], or ushape. Default: a worker each
+
+topology:
+  kind: local  # set by the option that you choose
+  key_file: ~/.stagewise/key  # the shared secret of backend=grpc
+  port: 50051  # the one port of action=serve and topology=cloud
+
+backend:
+  kind: rpc  # set by the option that you choose
+  compression: none  # none, bf16 or int8, for activations and gradients
+  ports: null  # backend=grpc only: listen inside this range, as 53550-53559
+
+interface:
+  kind: auto  # set by the option that you choose
+  name: null  # the interface on every host, as ib0; several as ib0,eth1 (the first that exists)
+  subnet: null  # use the interface with an address in this network, as 10.1.0.0/16
+  family: auto  # auto, ipv4 or ipv6
+  per_host: {}  # host name: interface; wins over name and subnet
+  allow_public: false  # let rpc and gloo, which have no authentication, use a public address
+
+timeouts:
+  join: 300  # seconds for all hosts to arrive and connect
+  step: 1800  # seconds for one step, one evaluation batch, or setting up
+  heartbeat: 30  # seconds of silence after which a host or worker counts as lost
+  shutdown: 30  # seconds for workers to exit before they are killed
+
+schedule:
+  kind: 1f1b  # set by the option that you choose
+  in_flight: null  # micro-batches that the first stage may run ahead. Default: one a stage; all in the cloud
+
+optimizer:
+  groups: []  # other settings by parameter pattern: [{params: ["*.bias"], weight_decay: 0}]
+
+lr_scheduler:
+  warmup_steps: 0  # raise the rate linearly over this many steps first
+
+trainer:
+  steps: null  # the run's total, across epochs and resumes. With no epochs either: 100
+  epochs: null  # passes over the data; with steps too, the run ends at whichever comes first
+  microbatches: 8  # pieces of a batch that move through the stages at the same time
+  clip_norm: null  # clip gradients to this global norm
+  precision: fp32  # fp32, or bf16 (autocast)
+  threads: null  # compute threads of each worker. Default: the host's cores, shared out
+  eval_every: null  # steps between evaluations; there is always one at the end
+  checkpoint_every: null  # steps between checkpoints. Default: every 10 minutes and at each new best
+  keep_checkpoints: 3  # how many recent checkpoints stay, beside the best
+  max_restarts: 3  # restarts after a worker dies, freezes or is cut off
+  resume: null  # a run directory or a checkpoint to go on from
+
+hydra:
+  run:
+    dir: ${new_run_dir:outputs,${topology.kind}}
+  sweep:
+    dir: ${new_run_dir:outputs,${topology.kind}}
+    subdir: ${hydra.job.num}
+  job:
+    name: stagewise
+    chdir: false

@@ -1,0 +1,24 @@
+# @package hydra.help
+app_name: stagewise
+header: stagewise trains one PyTorch model across several processes or machines.
+footer: Every key is explained in conf/config.yaml. Hydra's own flags are under --hydra-help.
+template: |
+  ${hydra.help.header}
+
+  == Examples ==
+  stagewise                                           two local workers, a small GPT
+  stagewise partition=4way trainer.steps=500          choose an option; set a key
+  stagewise -m partition=single,2way,4way             sweep, and end with a table
+  stagewise --config-dir my_conf model=mine data=mine your own model and data
+  stagewise topology=slurm partition=4way             submit to Slurm and follow the job
+  stagewise topology=manual topology.master=HOST topology.rank=N   type on each host
+  stagewise action=serve                              on a cloud VM; then, at home:
+  stagewise topology=cloud topology.hosts=[ADDRESS]
+  stagewise action=doctor topology=...                check the network, train nothing
+  stagewise trainer.resume=outputs/RUN                go on from a checkpoint
+
+  == Groups (choose with group=option) ==
+  $APP_CONFIG_GROUPS
+  == Keys (set with section.key=value) ==
+  $CONFIG
+  ${hydra.help.footer}

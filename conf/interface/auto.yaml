@@ -1,0 +1,1 @@
+kind: auto  # on each host, the interface of the route to its peers

@@ -1,0 +1,1 @@
+kind: loopback  # all workers are on one host

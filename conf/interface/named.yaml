@@ -1,0 +1,1 @@
+kind: named  # set interface.name, or interface.per_host

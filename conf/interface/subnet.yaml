@@ -1,0 +1,1 @@
+kind: subnet  # set interface.subnet

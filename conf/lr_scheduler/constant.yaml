@@ -1,0 +1,1 @@
+_target_: null  # the rate stays as it is; or any torch.optim.lr_scheduler class, with its arguments

@@ -1,0 +1,1 @@
+stages: 2  # one worker each, balanced by estimated compute

@@ -1,0 +1,1 @@
+stages: 4  # one worker each, balanced by estimated compute

@@ -1,0 +1,1 @@
+stages: 8  # one worker each, balanced by estimated compute

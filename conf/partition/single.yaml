@@ -1,0 +1,1 @@
+stages: 1  # the whole model on one worker

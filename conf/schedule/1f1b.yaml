@@ -1,0 +1,1 @@
+kind: 1f1b  # alternate forward and backward passes, so that few activations are held

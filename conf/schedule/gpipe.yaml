@@ -1,0 +1,1 @@
+kind: gpipe  # all forward passes, then all backward passes

@@ -1,0 +1,1 @@
+# The timeouts of config.yaml, unchanged.

@@ -1,0 +1,1 @@
+kind: local  # all workers on this machine, over loopback

@@ -1,0 +1,1 @@
+# The trainer keys of config.yaml, unchanged.

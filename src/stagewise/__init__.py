@@ -1,0 +1,22 @@
+"""Train one PyTorch model across several processes or machines."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stagewise.errors import StagewiseError
+from stagewise.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from stagewise.api import build_model, load_model, train
+    from stagewise.config.compose import compose
+    from stagewise.report.result import RunResult
+
+__all__ = ["RunResult", "StagewiseError", "__version__", "build_model", "compose", "load_model", "train"]
+_HOMES = {"compose": "config.compose", "RunResult": "report.result"}
+
+
+def __getattr__(name: str) -> Any:
+    """Loaded on first use, so that `--help` and each worker import only what they need."""
+    if name not in __all__:
+        raise AttributeError(f"module 'stagewise' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"stagewise.{_HOMES.get(name, 'api')}"), name)

@@ -1,0 +1,76 @@
+"""The `stagewise` command, and train.py."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from stagewise.config.compose import PRIMARY, hydra_app
+from stagewise.errors import StagewiseError
+from stagewise.version import VERSION
+
+
+def main() -> None:
+    parser = get_args_parser()
+    if "--version" in sys.argv[1:]:
+        print(f"stagewise {VERSION}")
+        return
+    arguments = parser.parse_intermixed_args()
+    try:
+        with hydra_app(arguments.config_dir or arguments.config_path, arguments.overrides) as app:
+            status = _dispatch(app, parser, arguments)
+    except StagewiseError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status)
+
+
+def _dispatch(app: Hydra, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    name, overrides = arguments.config_name or PRIMARY, arguments.overrides
+    if arguments.help:
+        app.app_help(name, parser, arguments)
+    elif arguments.hydra_help:
+        app.hydra_help(name, parser, arguments)
+    elif arguments.cfg:
+        app.show_cfg(name, overrides, arguments.cfg, arguments.package, arguments.resolve)
+    elif arguments.shell_completion:
+        app.shell_completion(name, overrides)
+    elif arguments.info:
+        app.show_info(arguments.info, name, overrides)
+    else:
+        return _run(app, name, arguments)
+    return 0
+
+
+def _run(app: Hydra, name: str, arguments: argparse.Namespace) -> int:
+    from stagewise.invocation import Invocation  # not needed for --help
+
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else ["stagewise"]
+    for flag, value in (("--config-dir", arguments.config_dir), ("--config-name", arguments.config_name)):
+        program += [flag, value] if value else []
+    overrides = list(arguments.overrides)
+    is_sweep = arguments.multirun or app.get_mode(name, overrides) == RunMode.MULTIRUN
+    invocation = Invocation(program, Path.cwd())
+
+    def task(config: DictConfig) -> float:
+        return invocation.run(config, HydraConfig.get())
+
+    try:
+        if is_sweep:
+            app.multirun(name, task, [*overrides, "hydra.mode=MULTIRUN"])
+        else:
+            app.run(name, task, [*overrides, "hydra.mode=RUN"])
+    except OSError as error:
+        raise StagewiseError(f"{error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
+    return invocation.finish()

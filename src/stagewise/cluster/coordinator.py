@@ -1,0 +1,128 @@
+"""Sees a run through: it starts attempts until one ends, and records how."""
+
+import contextlib
+from typing import Any
+
+from stagewise.cluster.attempt import Attempt, prepare
+from stagewise.cluster.fleet import Fleet, HostLost, Interrupted
+from stagewise.cluster.job import Job
+from stagewise.cluster.origin import Origin
+from stagewise.cluster.topology import Topology
+from stagewise.errors import Fault, StagewiseError, counted
+from stagewise.net.connection import Message
+from stagewise.report.result import RunResult
+from stagewise.report.run import RunReport, shown_path
+from stagewise.signals import on_stop_signal
+from stagewise.storage.checkpoints import CheckpointFolder
+from stagewise.storage.weights import export_weights
+
+_STATISTICS = ("peak_rss_mb", "bytes_sent", "busy_fraction")
+_LAST_WORDS_SECONDS = 2.0
+
+
+def coordinate(job: Job, topology: Topology) -> RunResult:
+    job.set_earlier_run_aside()
+    return _Coordinator(job, topology).run()
+
+
+class _Coordinator:
+    def __init__(self, job: Job, topology: Topology) -> None:
+        self._job, self._topology, self._spec = job, topology, job.spec
+        self._report = RunReport(job.run_dir)
+        self._fleet = Fleet(job, self._report)
+        self._folder = CheckpointFolder(job.run_dir / "checkpoints")
+        self._result = RunResult(job.run_dir, "failed", restarts=job.restarts, resumed_from=job.spec.trainer.resume)
+        self._prepared: dict[str, Any] | None = None
+
+    def run(self) -> RunResult:
+        result, fleet = self._result, self._fleet
+        with on_stop_signal(fleet.signal):
+            try:
+                self._topology.open(fleet)
+                self._conclude(*self._attempt_until_done())
+            except Interrupted:
+                result.status = "interrupted"
+            except StagewiseError as error:
+                result.error, result.host_lost = str(error), isinstance(error, HostLost)
+            except OSError as error:
+                result.error = (
+                    f"{error.filename or self._job.run_dir}: {error.strerror}. Free space, or move hydra.run.dir."
+                )
+            except BaseException as error:
+                result.error = f"stagewise itself failed: {error!r}"
+                raise
+            finally:
+                with contextlib.suppress(Interrupted, StagewiseError, OSError):
+                    fleet.halt(_LAST_WORDS_SECONDS)
+                self._folder.tidy()
+                result.signal = fleet.stop_signal if result.status == "interrupted" else None
+                result = self._report.finish(result, self._resume_command())
+                self._topology.close(fleet, result)
+        return result
+
+    def _attempt_until_done(self) -> tuple[Attempt, dict[int, Message]]:
+        fleet, again = self._fleet, False
+        while True:
+            try:
+                self._folder.tidy()
+                origin = Origin(self._job, self._folder, self._report.warn, again or self._job.continuing)
+                is_first = self._prepared is None
+                self._prepared = self._prepared or prepare(fleet, origin)
+                attempt = Attempt(fleet, self._topology, self._prepared, origin, again=not is_first)
+                if is_first:
+                    self._announce(self._prepared)
+                if origin.checkpoint or again:
+                    source = (
+                        origin.checkpoint and f"step {origin.checkpoint.step} ({shown_path(origin.checkpoint.path)})"
+                    )
+                    self._report.note(f"Starting from {source or 'the beginning: there is no checkpoint yet'}.")
+                return attempt, attempt.run()
+            except Fault as fault:
+                self._recover_from(fault)
+                again = True
+
+    def _announce(self, prepared: dict[str, Any]) -> None:
+        partition, spec = self._spec.partition, self._spec
+        self._report.note(
+            f"{counted(prepared['parameters'], 'parameter')} in {counted(partition.stage_count, 'stage')} on "
+            f"{counted(partition.workers, 'worker')} ({spec.backend.kind}, {prepared['plan']['schedule']}); "
+            f"writing to {shown_path(self._job.run_dir)}"
+        )
+        for note in prepared["notes"]:
+            self._report.note(note)
+        for warning in prepared["warnings"]:
+            self._report.warn(warning)
+
+    def _recover_from(self, fault: Fault) -> None:
+        result, allowed = self._result, self._spec.trainer.max_restarts
+        if self._fleet.stop_signal:
+            self._report.warn(f"{fault} The run was stopping, and could not save.")
+            raise Interrupted
+        if self._spec.action == "doctor" or (isinstance(fault, HostLost) and not self._topology.can_replace(fault)):
+            raise fault
+        if result.restarts >= allowed:
+            raise StagewiseError(f"{fault}\nThe run has used its trainer.max_restarts={allowed}." if allowed else fault)
+        result.restarts += 1
+        text = f"{fault} Restarting ({result.restarts} of trainer.max_restarts={allowed})."
+        self._report.warn(text)
+        self._fleet.tell_hosts(text)
+        self._fleet.halt(self._spec.timeouts.shutdown)
+
+    def _conclude(self, attempt: Attempt, done: dict[int, Message]) -> None:
+        result, outcome = self._result, done[0]
+        result.workers = [{"rank": rank, **{key: own.get(key) for key in _STATISTICS}} for rank, own in done.items()]
+        if self._spec.action == "train":
+            result.steps, result.final_loss = outcome["step"], outcome["loss"]
+        if outcome.get("error"):
+            raise StagewiseError(outcome["error"])
+        if outcome.get("stopped"):
+            raise Interrupted
+        if saved := attempt.services.last_saved:
+            result.val_loss = saved.manifest["val_loss"]
+            export_weights(saved, self._job.run_dir / "weights")
+        result.status = "completed"
+
+    def _resume_command(self) -> str | None:
+        if self._result.status == "completed" or self._spec.action != "train" or not self._prepared:
+            return None
+        return self._job.resume_command(self._job.run_dir) if self._folder.newest_first() else None

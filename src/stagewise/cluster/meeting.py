@@ -1,0 +1,70 @@
+"""How hosts that were started separately find each other, and what they must agree on."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.config.schema import Spec
+from stagewise.config.spec import flat_keys
+from stagewise.config.typed import show
+from stagewise.errors import StagewiseError, counted
+from stagewise.version import VERSION
+
+_CANDIDATE_PORTS = 8
+_OWN_TO_EACH_HOST = (
+    "topology.rank",
+    "topology.master",
+    "topology.key_file",
+    "interface.",
+    "trainer.threads",
+    "trainer.resume",
+)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    rank: int
+    masters: Sequence[str]  # the hosts on which rank 0 may be
+    ports: Sequence[int]  # rank 0 takes the first that is free
+    token: str  # sets this run apart from others that use the same hosts and ports
+    relaunched: bool = False  # a launcher started all hosts at once, and will not start a dead one again
+    threads: int | None = None
+    quiet: bool = False  # all hosts write to one terminal
+
+
+def derived_ports(spec: Spec, token: str) -> Sequence[int]:
+    """The same on every host, and below the range from which Linux picks outgoing ports."""
+    first = 20000 + int.from_bytes(hashlib.sha256(token.encode()).digest()[:4], "big") % 9000
+    return spec.backend.port_range or range(first, first + _CANDIDATE_PORTS)
+
+
+def check_process_count(spec: Spec, started: int, what: str, fix: Callable[[int], str]) -> None:
+    if started != (workers := spec.partition.workers):
+        raise StagewiseError(
+            f"{what} started {counted(started, 'task')}, but the partition has {counted(workers, 'worker')}. "
+            f"Use {fix(workers)}, or partition.stages={started}."
+        )
+
+
+def shared_config(spec: Spec) -> dict[str, str]:
+    shared = {key: show(value) for key, value in flat_keys(spec.plain()) if not key.startswith(_OWN_TO_EACH_HOST)}
+    return {**shared, "the order of model.layers": ",".join(spec.model.layers)}
+
+
+def version_difference(who: str, version: Any) -> str | None:
+    if version == VERSION:
+        return None
+    return f"Version mismatch: {who} runs stagewise {version}, but worker 0 runs {VERSION}. Install the same on both."
+
+
+def config_difference(who: str, theirs: dict[str, str], ours: dict[str, str]) -> str | None:
+    lines = [
+        f"  {key}: {theirs.get(key, 'not set')} there, {ours.get(key, 'not set')} on worker 0"
+        for key in {**ours, **theirs}
+        if theirs.get(key) != ours.get(key)
+    ]
+    if not lines:
+        return None
+    more = [f"  and {len(lines) - 12} more"] if len(lines) > 12 else []
+    return "\n".join([f"The config of {who} differs:", *lines[:12], *more, "Type the same command on every host."])

@@ -1,0 +1,155 @@
+"""Agrees on each host's address, and checks the links before a backend can fail on them."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.cluster.fleet import Fleet, Host
+from stagewise.config.typed import convert
+from stagewise.errors import Fault, StagewiseError, listing
+from stagewise.net import diagnosis
+from stagewise.net.addresses import family_of, is_loopback, is_public, show_endpoint
+from stagewise.net.connection import Message
+from stagewise.net.interfaces import Choice
+from stagewise.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Seat:
+    address: str
+    interface: str
+    reason: str
+
+
+class LinksFailed(StagewiseError):
+    def __init__(self, text: str, links: list[dict[str, Any]]) -> None:
+        super().__init__(text)
+        self.links = links
+
+
+def public_address_refusal(backend: str, what: str) -> StagewiseError:
+    return StagewiseError(
+        f"{what} is a public address, and backend={backend} has no authentication: whoever reaches it can run code "
+        "as you. Use backend=grpc or a private network; if a firewall shields the hosts, add "
+        "interface.allow_public=true."
+    )
+
+
+def seat_hosts(fleet: Fleet) -> dict[Host, Seat]:
+    spec = fleet.job.spec
+    hosts_dial_directly = spec.topology.kind not in ("local", "cloud")
+    for host in fleet.hosts:
+        host.connection.send("choose_interface", toward=host.toward, local_run=not hosts_dial_directly)
+    answers = _answers(fleet, "interface")
+    choices = {host: convert(Choice, answer["choice"]) for host, answer in answers.items()}
+    # TensorPipe is told only an interface's name, and takes its first address.
+    usable = {
+        host: [
+            address
+            for address in ((choice.first_address,) if spec.backend.kind == "rpc" else choice.addresses)
+            if answers[host]["family"] in ("auto", family_of(address))
+        ]
+        for host, choice in choices.items()
+    }
+    shared = [family for family in ("ipv4", "ipv6") if all(family in map(family_of, own) for own in usable.values())]
+    if not shared:
+        raise _family_mismatch(fleet, choices)
+    family = next((family_of(own[0]) for own in usable.values() if family_of(own[0]) in shared), shared[0])
+    seats = {}
+    for host, choice in choices.items():
+        address = next(address for address in usable[host] if family_of(address) == family)
+        if is_public(address) and not (spec.backend.authenticated or answers[host]["allow_public"]):
+            raise public_address_refusal(spec.backend.kind, f"{address} ({choice.name} on {host.name})")
+        if hosts_dial_directly and is_loopback(address) and host.toward and not is_loopback(host.toward):
+            raise StagewiseError(
+                f"{host.name} would listen on {address} ({choice.reason}), where other hosts cannot reach it. "
+                "Drop that setting, and use interface=auto."
+            )
+        seats[host] = Seat(address, choice.name, choice.reason)
+    return seats
+
+
+def _family_mismatch(fleet: Fleet, choices: dict[Host, Choice]) -> StagewiseError:
+    spec = fleet.job.spec
+    has = "; ".join(f"{host.name} has {listing(choice.addresses)} on {choice.name}" for host, choice in choices.items())
+    for family in ("ipv4", "ipv6"):
+        everywhere = all(family in map(family_of, choice.addresses) for choice in choices.values())
+        if everywhere and spec.backend.kind == "rpc" and spec.interface.family in ("auto", family):
+            return StagewiseError(
+                f"Address family mismatch: {has}. They could share {family}, but backend=rpc always takes an "
+                "interface's first address. Use backend=gloo."
+            )
+    return StagewiseError(
+        f"Address family mismatch: {has}, and interface.family={spec.interface.family}. All hosts need IPv4, or all "
+        "IPv6: set interface.subnet to a network that they share."
+    )
+
+
+def check_links(fleet: Fleet, plan: Plan, seats: dict[Host, Seat], again: bool) -> None:
+    """After a fault (`again`), a link gets timeouts.join to come back."""
+    deadline = time.monotonic() + again * fleet.job.spec.timeouts.join
+    while True:
+        try:
+            return _check_links_once(fleet, plan, seats)
+        except LinksFailed:
+            if time.monotonic() > deadline:
+                raise
+            fleet.collect("nothing", [0], 1.0)
+
+
+def _check_links_once(fleet: Fleet, plan: Plan, seats: dict[Host, Seat]) -> None:
+    backend = fleet.job.spec.backend
+    # RPC connects all pairs as it starts. With it and with Gloo, either end may be the one that dials.
+    pairs = list(itertools.combinations(range(plan.workers), 2)) if backend.kind == "rpc" else plan.links()
+    dials = pairs if backend.authenticated else pairs + [(high, low) for low, high in pairs]
+    watch = not backend.authenticated
+    for host in fleet.hosts:
+        host.connection.send("listen", address=seats[host].address, ports=list(backend.port_range or [0]), watch=watch)
+    endpoints = {
+        host.ranks[0]: (seats[host].address, reply["port"]) for host, reply in _answers(fleet, "listening").items()
+    }
+    for host in fleet.hosts:
+        targets = {target: endpoints[target] for source, target in dials if source in host.ranks}
+        host.connection.send("probe", targets=targets, watch=watch)
+    failures = {
+        (host.ranks[0], int(target)): cause
+        for host, reply in _answers(fleet, "probed").items()
+        for target, cause in reply["failures"].items()
+    }
+    for host in fleet.hosts:
+        host.connection.send("stop_listening")
+    if failures:
+        links = [{"workers": pair, "failure": failures.get(pair) or failures.get(pair[::-1])} for pair in pairs]
+        raise LinksFailed(_explain(fleet, seats, endpoints, failures), links)
+
+
+def _explain(
+    fleet: Fleet, seats: dict[Host, Seat], endpoints: dict[int, tuple[str, int]], failures: dict[tuple[int, int], str]
+) -> str:
+    lines = [
+        f"{fleet.name(source)} cannot reach {fleet.name(target)} at {show_endpoint(*endpoints[target])}: {cause}."
+        for (source, target), cause in list(failures.items())[:6]
+    ]
+    backend = fleet.job.spec.backend
+    set_by_user = [seat for seat in seats.values() if "=" in seat.reason]
+    if set_by_user:
+        lines.append(
+            f"The interface comes from {set_by_user[0].reason}; if that is wrong, drop it or use interface.subnet."
+        )
+    if backend.ports:
+        lines.append(f"Check that backend.ports={backend.ports} is open between the hosts.")
+    elif not set_by_user or diagnosis.FILTERED in failures.values():
+        lines.append(
+            f"All hosts reached the master's port, so a firewall probably closes the others, and {backend.kind} "
+            "picks its ports at random. Name a range that is open: backend=grpc backend.ports=53550-53559."
+        )
+    return "\n".join(lines)
+
+
+def _answers(fleet: Fleet, kind: str) -> dict[Host, Message]:
+    seconds = fleet.job.spec.timeouts.join + 5
+    answers = fleet.collect(kind, [host.ranks[0] for host in fleet.hosts], seconds)
+    if silent := [host.name for host in fleet.hosts if host.ranks[0] not in answers]:
+        raise Fault(f"{listing(silent)} did not answer in time (timeouts.join).")
+    return {host: answers[host.ranks[0]] for host in fleet.hosts}

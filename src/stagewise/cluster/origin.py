@@ -1,0 +1,83 @@
+"""Where an attempt's state comes from: a checkpoint, weights, or the seed alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stagewise.cluster.job import Job
+from stagewise.config.schema import Spec
+from stagewise.errors import StagewiseError
+from stagewise.planning.plan import Plan
+from stagewise.storage.checkpoints import (
+    OPTIMIZER,
+    OPTIMIZER_SEPARATOR,
+    Checkpoint,
+    CheckpointFolder,
+    find_checkpoint,
+    newest_sound,
+)
+from stagewise.storage.tensor_files import Stored, index_tensors
+from stagewise.storage.weights import Weights, fit_weights, open_weights
+
+_PROGRESS = ("step", "loss", "val_loss", "best_val_loss", "epoch", "offset", "schedule_state", "optimizer_values")
+
+
+class Origin:
+    def __init__(self, job: Job, own: CheckpointFolder, warn: Callable[[str], None], again: bool) -> None:
+        """`again`: the run's own checkpoints come before those that it was started from."""
+        spec = job.spec
+        self.checkpoint: Checkpoint | None = newest_sound(own.newest_first(), warn) if again else None
+        if self.checkpoint is None and spec.trainer.resume:
+            self.checkpoint = find_checkpoint(spec.trainer.resume, warn)
+            if job.resumes_in_place():
+                _refuse_overwriting_later(self.checkpoint, own)
+        self._weights: Weights | None = None
+        if self.checkpoint:
+            self._weights = Weights.of(self.checkpoint)
+        elif spec.model.weights:
+            self._weights = open_weights(spec.model.weights)
+        # Fine-tuning on new data fits that data anew; everything else must see data as the trained model did.
+        inherits = self._weights and (self.checkpoint or spec.action != "train")
+        self.description = self._weights.description if self._weights and inherits else {}
+
+    def stored_for_workers(self, spec: Spec, plan: Plan, prepared: dict[str, Any]) -> dict[int, dict[str, Stored]]:
+        found: dict[str, Stored] = {}
+        if self._weights:
+            shapes = {name: shape for state in prepared["state"].values() for name, shape in state.items()}
+            fix = (
+                "Use the model that it was made with, or load what fits: model.weights=PATH model.partial_weights=true."
+            )
+            partial = spec.model.partial_weights and not self.checkpoint
+            found = fit_weights(self._weights, shapes, prepared["canonical"], partial, fix)
+        moments = index_tensors(self.checkpoint.files(OPTIMIZER)) if self.checkpoint and spec.action == "train" else {}
+        stored = {}
+        for rank in range(plan.workers):
+            names = {name for layer in plan.layers_of(rank) for name in prepared["state"][layer]}
+            parameters = {prepared["canonical"].get(name) for name in names}
+            stored[rank] = {name: found[name] for name in names & found.keys()} | {
+                key: entry for key, entry in moments.items() if key.rpartition(OPTIMIZER_SEPARATOR)[0] in parameters
+            }
+        return stored
+
+    def progress(self, spec: Spec) -> dict[str, Any] | None:
+        if self.checkpoint is None:
+            return None
+        manifest = self.checkpoint.manifest
+        progress = {key: manifest[key] for key in _PROGRESS}
+        before, now = manifest["optimizer"].get("_target_"), spec.optimizer.get("_target_")
+        if spec.action == "train" and before != now:
+            raise StagewiseError(
+                f"optimizer._target_={now}, but {self.checkpoint.path} holds the state of {before}. Use that "
+                f"optimizer, or start afresh from the weights with model.weights={self.checkpoint.path}."
+            )
+        if (manifest["optimizer"], manifest["lr_scheduler"]) != (spec.optimizer, spec.lr_scheduler):
+            progress["schedule_state"] = None  # the new settings are played forward to this step
+        return progress
+
+
+def _refuse_overwriting_later(checkpoint: Checkpoint, own: CheckpointFolder) -> None:
+    later = [path for path in own.newest_first() if path.name > checkpoint.path.name]
+    if newest := newest_sound(later, lambda _: None):
+        raise StagewiseError(
+            f"Resuming {checkpoint.path.name} in its own run directory would overwrite {newest.path.name}. "
+            "Choose another hydra.run.dir."
+        )

@@ -1,0 +1,44 @@
+"""job.json: a job as it was typed, so that editing configs while it waits in the queue changes nothing."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from stagewise.cluster.job import Job
+from stagewise.config.schema import Spec
+from stagewise.config.typed import convert
+from stagewise.errors import StagewiseError
+from stagewise.storage.files import write_json
+from stagewise.version import VERSION
+
+STOP_FILE = ".stop-requested"  # the user wants this run to end, not to be requeued
+RESTARTS_VARIABLE = "STAGEWISE_RESTARTS"
+
+
+def freeze(job: Job) -> list[str]:
+    """Returns the command that carries the job out."""
+    job.set_earlier_run_aside()
+    (job.run_dir / "logs").mkdir(parents=True, exist_ok=True)
+    (job.run_dir / STOP_FILE).unlink(missing_ok=True)
+    spec = job.spec.plain()
+    spec["topology"]["dry_run"] = False
+    record = {"stagewise": VERSION, "spec": spec, "command": job.command, "directory": os.getcwd(), "path": sys.path}
+    write_json(job.run_dir / "job.json", record)
+    return [sys.executable, "-m", "stagewise.slurm_job", str(job.run_dir)]
+
+
+def thaw(run_dir: Path) -> Job:
+    try:
+        record = json.loads((run_dir / "job.json").read_bytes())
+        os.chdir(record["directory"])
+    except OSError as error:
+        raise StagewiseError(
+            f"{error.filename}: {error.strerror} on this node. The working directory and hydra.run.dir "
+            "must be on a disk that the nodes share."
+        ) from None
+    if record["stagewise"] != VERSION:
+        raise StagewiseError(f"This job was queued by stagewise {record['stagewise']}, not {VERSION}. Submit it again.")
+    sys.path += [entry for entry in record["path"] if entry not in sys.path]
+    restarts = int(os.environ.get(RESTARTS_VARIABLE, 0))
+    return Job(convert(Spec, record["spec"]), run_dir, tuple(record["command"]), continuing=True, restarts=restarts)

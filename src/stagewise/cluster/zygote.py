@@ -1,0 +1,155 @@
+"""A process that imports torch once, and forks each worker from itself in a fraction of a second.
+
+Unlike multiprocessing's fork server, it never imports the user's main script, gives each worker its own log pipe and
+process group, and kills them all when its owner dies, even by SIGKILL.
+
+A request is three descriptors: the worker's control socket, its log pipe, and a status socket. On the last, the
+zygote writes the worker's pid and later its exit status; when the owner shuts it down, the worker is killed.
+"""
+
+import atexit
+import contextlib
+import json
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from stagewise.signals import STOP_SIGNALS
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from stagewise.zygote_main import main; main(int(sys.argv[2]))"
+)
+
+
+class Zygote:
+    """The owner's side."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        atexit.register(self.stop)
+
+    def warm_up(self) -> socket.socket:
+        with self._lock:
+            if self._running is None or self._running[0].poll() is not None:
+                ours, theirs = socket.socketpair()
+                # It starts with these signals blocked, so that none of them ends it or a newborn worker.
+                unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                try:
+                    process = subprocess.Popen(
+                        [sys.executable, "-u", "-c", _START, json.dumps(sys.path), str(theirs.fileno())],
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.DEVNULL,
+                        pass_fds=[theirs.fileno()],
+                        start_new_session=True,
+                        env={**os.environ, "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"},
+                    )
+                finally:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+                    theirs.close()
+                self._running = process, ours
+            return self._running[1]
+
+    def fork(self) -> tuple[socket.socket, socket.socket, int]:
+        """A new worker's control socket, status socket and log pipe."""
+        (control, their_control), (status, their_status) = socket.socketpair(), socket.socketpair()
+        log, their_log = os.pipe()
+        with their_control, their_status, contextlib.suppress(OSError):  # a dead zygote shows on the status socket
+            socket.send_fds(self.warm_up(), [b"w"], [their_control.fileno(), their_log, their_status.fileno()])
+        os.close(their_log)
+        return control, status, log
+
+    def stop(self) -> None:
+        if self._running:
+            (process, requests), self._running = self._running, None
+            requests.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+            process.kill()  # it may still be importing
+            process.wait()
+
+
+ZYGOTE = Zygote()
+
+
+def serve(requests: socket.socket, work: Callable[[socket.socket], None]) -> NoReturn:
+    """The zygote's side."""
+    children: dict[int, socket.socket] = {}
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno())
+    selector = selectors.PollSelector()
+    selector.register(requests, selectors.EVENT_READ)
+    selector.register(woken, selectors.EVENT_READ)
+    while True:
+        for key, _ in selector.select():
+            if key.fileobj is woken:
+                woken.recv(4096)
+            elif key.fileobj is not requests:
+                selector.unregister(key.fileobj)
+                _kill(key.data)
+            elif descriptors := socket.recv_fds(requests, 1, 3)[1]:
+                control, log, status = descriptors
+                if (pid := os.fork()) == 0:
+                    os.close(status)
+                    _become_worker(work, control, log, [requests, woken, waker, *children.values()])
+                os.close(control)
+                os.close(log)
+                children[pid] = socket.socket(fileno=status)
+                selector.register(children[pid], selectors.EVENT_READ, pid)
+                _tell(children[pid], pid)
+            else:
+                for pid in children:
+                    _kill(pid)
+                    os.waitpid(pid, 0)
+                os._exit(0)
+        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with contextlib.suppress(OSError):
+                os.killpg(ended[0], signal.SIGKILL)  # its data loaders
+            with children.pop(ended[0]) as line, contextlib.suppress(KeyError):
+                _tell(line, os.waitstatus_to_exitcode(ended[1]))
+                selector.unregister(line)
+
+
+def _kill(pid: int) -> None:
+    for kill in (os.killpg, os.kill):  # it may not have its own group yet
+        with contextlib.suppress(OSError):
+            kill(pid, signal.SIGKILL)
+
+
+def _tell(status: socket.socket, number: int) -> None:
+    with contextlib.suppress(OSError):
+        status.sendall(f"{number}\n".encode())
+
+
+def _become_worker(
+    work: Callable[[socket.socket], None], control: int, log: int, inherited: list[socket.socket]
+) -> NoReturn:
+    code = 1
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in inherited:
+            other.close()
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+        os.set_inheritable(control, False)
+        atexit._clear()
+        work(socket.socket(fileno=control))
+        atexit._run_exitfuncs()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)

@@ -1,0 +1,1 @@
+"""Turns Hydra's config into a checked, frozen, plain `Spec`. Imports no torch."""

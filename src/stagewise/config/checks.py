@@ -1,0 +1,135 @@
+"""Checks that span several keys."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+
+from stagewise.config.layers import expand_layers
+from stagewise.config.schema import PartitionSpec, Spec
+from stagewise.config.typed import show
+from stagewise.errors import StagewiseError, counted, listing, suggest
+
+
+def check(spec: Spec) -> None:
+    check_cuts(spec.partition, [layer.name for layer in expand_layers(spec.model.layers)])
+    _check_placement(spec.partition)
+    _check_backend(spec)
+    _check_interface(spec)
+    _check_topology(spec)
+    _check_action(spec)
+
+
+def check_cuts(partition: PartitionSpec, layers: Sequence[str]) -> None:
+    key = f"partition.cuts={show(partition.cuts)}"
+    for cut in partition.cuts:
+        if cut not in layers:
+            raise StagewiseError(f"{key}: the model has no layer '{cut}'. {suggest(cut, layers[1:])}")
+    if layers[0] in partition.cuts:
+        raise StagewiseError(f"{key}: '{layers[0]}' is the first layer. Name the first layer of each later stage.")
+    ordered = sorted(set(partition.cuts), key=layers.index)
+    if ordered != list(partition.cuts):
+        raise StagewiseError(f"{key} is out of order or repeats a layer. Use partition.cuts={show(ordered)}.")
+    if partition.stage_count > len(layers):
+        raise StagewiseError(
+            f"partition.stages={partition.stages} is more than the model's {counted(len(layers), 'layer')} "
+            f"({listing(layers)}). Use partition.stages={len(layers)} or fewer."
+        )
+
+
+def _check_placement(partition: PartitionSpec) -> None:
+    workers = partition.stage_workers
+    key = f"partition.placement={show(partition.placement)}"
+    if len(workers) != partition.stage_count:
+        fix = "" if partition.cuts else f", or set partition.stages={len(workers)}"
+        raise StagewiseError(
+            f"{key} places {counted(len(workers), 'stage')}, but the partition has {partition.stage_count}. "
+            f"Give one worker for each stage{fix}."
+        )
+    if workers[0] != 0:
+        raise StagewiseError(f"{key} must start with 0: worker 0 reads the data and holds the first stage.")
+    if len(set(workers)) != partition.workers:
+        idle = min(set(range(len(workers))) - set(workers))
+        raise StagewiseError(f"{key} gives worker {idle} no stage. Number the workers from 0 with no gap.")
+
+
+def _check_backend(spec: Spec) -> None:
+    backend = spec.backend
+    if spec.topology.kind == "cloud" and not backend.authenticated:
+        raise StagewiseError(
+            f"topology=cloud cannot use backend={backend.kind}: it listens on random ports, cannot cross NAT and "
+            "has no authentication. Use backend=grpc; or, with all hosts on one private network, topology=manual."
+        )
+    if backend.ports is None:
+        return
+    if backend.kind != "grpc":
+        raise StagewiseError(
+            f"backend.ports={backend.ports} needs backend=grpc: {backend.kind} listens on random ports."
+        )
+    ports = backend.port_range if re.fullmatch(r"[0-9]{1,5}(-[0-9]{1,5})?", backend.ports) else None
+    if not ports or ports[0] < 1 or ports[-1] > 65535:
+        raise StagewiseError(f"backend.ports={backend.ports} is no range of ports. Write it as 53550-53559.")
+
+
+def _check_interface(spec: Spec) -> None:
+    interface = spec.interface
+    if interface.kind == "named" and not (interface.name or interface.per_host):
+        raise StagewiseError("interface=named needs a name. Add, for example, interface.name=eth0.")
+    if interface.kind == "subnet" and not interface.subnet:
+        raise StagewiseError("interface=subnet needs a network. Add, for example, interface.subnet=10.1.0.0/16.")
+    if interface.subnet:
+        try:
+            ipaddress.ip_network(interface.subnet, strict=False)
+        except ValueError:
+            raise StagewiseError(
+                f"interface.subnet={interface.subnet} is no network. Write it as 10.1.0.0/16 or fd00::/64."
+            ) from None
+
+
+def _check_topology(spec: Spec) -> None:
+    topology, workers = spec.topology, spec.partition.workers
+    if topology.kind == "manual":
+        if topology.master is None or topology.rank is None:
+            raise StagewiseError(
+                "topology=manual needs topology.master=HOST (where rank 0 runs) and topology.rank=N "
+                f"(0 to {workers - 1}, one for each host)."
+            )
+        if topology.rank >= workers:
+            raise StagewiseError(
+                f"topology.rank={topology.rank}, but the partition has {counted(workers, 'worker')}. "
+                f"Use a rank from 0 to {workers - 1}, or partition.stages={topology.rank + 1} on every host."
+            )
+    if topology.kind == "slurm" and (topology.nodes or 0) > workers:
+        raise StagewiseError(
+            f"topology.nodes={topology.nodes} is more than the partition's {counted(workers, 'worker')}. "
+            f"Use topology.nodes={workers} or fewer, or partition.stages={topology.nodes}."
+        )
+    if topology.kind == "cloud" and spec.action != "serve":
+        _check_cloud(spec)
+
+
+def _check_cloud(spec: Spec) -> None:
+    hosts, peers = spec.topology.hosts, spec.topology.peer_addresses
+    if not hosts:
+        raise StagewiseError(
+            "topology.hosts is empty. Run `stagewise action=serve` on the VM, then add topology.hosts=[ADDRESS]."
+        )
+    if len(set(hosts)) != len(hosts):
+        raise StagewiseError(f"topology.hosts={show(hosts)} names a VM twice. Name it once: it can hold many workers.")
+    if peers and len(peers) != len(hosts):
+        raise StagewiseError(f"topology.peer_addresses={show(peers)} needs one address for each of topology.hosts.")
+
+
+def _check_action(spec: Spec) -> None:
+    data = spec.data
+    if spec.action in ("evaluate", "predict") and not (spec.model.weights or spec.trainer.resume):
+        raise StagewiseError(
+            f"action={spec.action} needs a trained model. Add trainer.resume=RUN_DIRECTORY or model.weights=PATH."
+        )
+    if data.train is None and (spec.action in ("train", "doctor") or not (data.val or data.predict)):
+        raise StagewiseError("data.train is not set. Give it as `train: {_target_: mylib.make_dataset}`.")
+    if spec.action == "evaluate" and data.val is None:
+        raise StagewiseError("action=evaluate needs data.val. Give it as `val: {_target_: mylib.make_dataset}`.")
+    if spec.action == "train" and spec.trainer.eval_every and data.val is None:
+        raise StagewiseError(
+            f"trainer.eval_every={spec.trainer.eval_every}, but data.val is not set. Set it, or drop eval_every."
+        )

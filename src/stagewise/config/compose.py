@@ -1,0 +1,108 @@
+"""Sets Hydra up with stagewise's configs and the user's, and rewords its errors."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hydra import version as hydra_version
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from stagewise.config.resolvers import register_resolvers
+from stagewise.config.spec import flat_keys
+from stagewise.config.user_files import UserConfigSource
+from stagewise.errors import StagewiseError, suggest
+
+PRIMARY = "config"
+
+
+def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
+    """The config that `stagewise --config-dir CONFIG_DIR OVERRIDES...` would run."""
+    with hydra_app(config_dir, overrides) as app:
+        return _compose(app, overrides)
+
+
+@contextlib.contextmanager
+def hydra_app(config_dir: str | Path | None, overrides: Sequence[str]) -> Iterator[Hydra]:
+    register_resolvers()
+    hydra_version.setbase("1.3")
+    search_path = create_config_search_path("pkg://stagewise.conf")
+    if config_dir is not None:
+        SourcesRegistry.instance().register(UserConfigSource)
+        # Ahead of the packaged configs, so that a user's file of the same name wins.
+        search_path.prepend("user", f"user://{_checked(Path(config_dir))}", SearchPathQuery(provider="main"))
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    app = Hydra.create_main_hydra2(task_name="stagewise", config_search_path=search_path)
+    try:
+        yield app
+    except (HydraException, OmegaConfBaseException) as error:
+        raise StagewiseError(_reword(error, app, overrides)) from None
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _checked(config_dir: Path) -> Path:
+    if not config_dir.is_dir():
+        raise StagewiseError(f"--config-dir {config_dir} is not a directory. It should hold model/, data/ and so on.")
+    own_primary = config_dir / f"{PRIMARY}.yaml"
+    if own_primary.exists() and b"new_run_dir" not in own_primary.read_bytes():
+        raise StagewiseError(
+            f"{own_primary} would hide stagewise's defaults. Rename it to mine.yaml, begin it with "
+            f"`defaults: [{PRIMARY}, _self_]`, and add --config-name mine."
+        )
+    return config_dir.resolve()
+
+
+def _compose(app: Hydra, overrides: Sequence[str]) -> DictConfig:
+    config = app.compose_config(PRIMARY, list(overrides), run_mode=RunMode.RUN, from_shell=False)
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    OmegaConf.set_struct(own, True)
+    return own
+
+
+def _reword(error: Exception, app: Hydra, overrides: Sequence[str]) -> str:
+    text = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        return (
+            f"'{error.override}' cannot be read as key=value. Put a value with spaces or special characters "
+            "in quotes, inside the shell's own: \"key='my value'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return (
+            f"{group}={option} is not an option. {suggest(option, error.options or [])} "
+            f"One of your own is found with --config-dir DIR, as DIR/{group}/{option}.yaml."
+        )
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        return _unknown_key(unknown[1], app, overrides)
+    if isinstance(error.__cause__, StagewiseError):
+        return str(error.__cause__)
+    return f"{text} {str(error.__cause__ or '').partition(chr(10))[0]}".strip()
+
+
+def _unknown_key(key: str, app: Hydra, overrides: Sequence[str]) -> str:
+    groups = app.config_loader.list_groups("")
+    choices = [word.split(",")[0] for word in overrides if word.partition("=")[0] in groups]
+    typed = next((word for word in overrides if word.startswith(f"{key}=")), key)
+    section = key.partition(".")[0]
+    for option in app.config_loader.get_group_options(section) if section == "topology" else ():
+        if key in _keys(app, [f"{section}={option}"]):
+            return f"{typed}: this key belongs to another {section}. Add {section}={option}."
+    known = [*_keys(app, choices), *groups]
+    return f"{typed}: there is no key '{key}'. {suggest(key, known)} To add a new key, write +{typed}."
+
+
+def _keys(app: Hydra, overrides: Sequence[str]) -> list[str]:
+    try:
+        return [key for key, _ in flat_keys(OmegaConf.to_container(_compose(app, overrides)))]
+    except HydraException:
+        return _keys(app, []) if overrides else []

@@ -1,0 +1,162 @@
+"""The type of every config key. Defaults and meanings are in conf/config.yaml and the groups' options."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from stagewise.config.typed import Bounds
+
+Count = Annotated[int, Bounds(1)]
+Index = Annotated[int, Bounds(0)]
+Seconds = Annotated[float, Bounds(0, 1_000_000, low_allowed=False)]
+Port = Annotated[int, Bounds(1, 65535)]
+Node = dict[str, Any]  # {_target_: ..., and its arguments}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    layers: dict[str, Node]
+    loss: Node
+    reduction: Literal["auto", "mean", "sum", "batch"]
+    tie: tuple[tuple[str, ...], ...]
+    freeze: tuple[str, ...]
+    weights: str | None
+    partial_weights: bool
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    train: Node | None
+    val: Node | None
+    predict: Node | None
+    batch_size: Count
+    shuffle: bool
+    num_workers: Annotated[int, Bounds(0, 256)]
+    collate: Node | None
+
+
+@dataclass(frozen=True)
+class PartitionSpec:
+    stages: Annotated[int, Bounds(1, 4096)]
+    cuts: tuple[str, ...]
+    placement: tuple[Index, ...] | Literal["ushape"] | None
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.cuts) + 1 if self.cuts else self.stages
+
+    @property
+    def stage_workers(self) -> tuple[int, ...]:
+        if self.placement is None:
+            return tuple(range(self.stage_count))
+        if self.placement == "ushape":
+            return (*range(self.stage_count - 1), 0)
+        return self.placement
+
+    @property
+    def workers(self) -> int:
+        return max(self.stage_workers) + 1
+
+
+@dataclass(frozen=True)
+class TopologySpec:
+    """The keys with defaults here exist only in some topologies' options."""
+
+    kind: Literal["local", "manual", "torchrun", "slurm", "cloud"]
+    key_file: str
+    port: Port
+    master: str | None = None
+    rank: Index | None = None
+    hosts: tuple[str, ...] = ()
+    peer_addresses: tuple[str, ...] = ()
+    allow_raw_input: bool = False
+    nodes: Count | None = None
+    time: str | None = None
+    queue: str | None = None
+    account: str | None = None
+    memory: str | None = None
+    cpus: Count | None = None
+    gpus: str | None = None
+    setup: tuple[str, ...] = ()
+    sbatch_flags: tuple[str, ...] = ()
+    srun_flags: tuple[str, ...] = ()
+    warn_before: Annotated[int, Bounds(0, 65535)] = 120
+    wait: bool = True
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    kind: Literal["rpc", "gloo", "grpc"]
+    compression: Literal["none", "bf16", "int8"]
+    ports: str | None
+
+    @property
+    def authenticated(self) -> bool:
+        return self.kind == "grpc"
+
+    @property
+    def port_range(self) -> range | None:
+        if self.ports is None:
+            return None
+        first, _, last = self.ports.partition("-")
+        return range(int(first), int(last or first) + 1)
+
+
+@dataclass(frozen=True)
+class InterfaceSpec:
+    kind: Literal["auto", "loopback", "named", "subnet"]
+    name: str | tuple[str, ...] | None
+    subnet: str | None
+    family: Literal["auto", "ipv4", "ipv6"]
+    per_host: dict[str, str]
+    allow_public: bool
+
+
+@dataclass(frozen=True)
+class TimeoutsSpec:
+    join: Seconds
+    step: Seconds
+    heartbeat: Seconds
+    shutdown: Seconds
+
+
+@dataclass(frozen=True)
+class ScheduleSpec:
+    kind: Literal["1f1b", "gpipe"]
+    in_flight: Count | None
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    steps: Count | None
+    epochs: Count | None
+    microbatches: Annotated[int, Bounds(1, 4096)]
+    clip_norm: Annotated[float, Bounds(0, low_allowed=False)] | None
+    precision: Literal["fp32", "bf16"]
+    threads: Annotated[int, Bounds(1, 1024)] | None
+    eval_every: Index | None
+    checkpoint_every: Count | None
+    keep_checkpoints: Count
+    max_restarts: Index
+    resume: str | None
+
+
+@dataclass(frozen=True)
+class Spec:
+    seed: Index
+    action: Literal["train", "evaluate", "predict", "doctor", "serve"]
+    model: ModelSpec
+    data: DataSpec
+    partition: PartitionSpec
+    topology: TopologySpec
+    backend: BackendSpec
+    interface: InterfaceSpec
+    timeouts: TimeoutsSpec
+    schedule: ScheduleSpec
+    optimizer: Node
+    lr_scheduler: Node
+    trainer: TrainerSpec
+
+    def plain(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

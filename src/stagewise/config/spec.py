@@ -1,0 +1,58 @@
+"""From Hydra's composed config to a checked `Spec`. No `DictConfig` travels further."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from stagewise.config.checks import check
+from stagewise.config.resolvers import register_resolvers
+from stagewise.config.schema import Spec
+from stagewise.config.typed import convert, field_types
+from stagewise.errors import StagewiseError
+
+_OPEN_SECTIONS = ("optimizer", "lr_scheduler")  # their keys are a class's arguments
+
+
+def make_spec(config: DictConfig | Mapping[str, Any]) -> Spec:
+    register_resolvers()
+    composed = config if isinstance(config, DictConfig) else OmegaConf.create(dict(config))
+    composed = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    try:
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise StagewiseError(f"{error.full_key} has no value. Add {error.full_key}=... to the command.") from None
+    except OmegaConfBaseException as error:
+        raise StagewiseError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
+    _drop_variables(values, _mentioned_words(OmegaConf.to_container(composed)))
+    spec = convert(Spec, json.loads(json.dumps(values, default=str)))
+    check(spec)
+    return spec
+
+
+def _mentioned_words(raw: object) -> set[str]:
+    return {word for path in re.findall(r"\$\{([\w.\[\]-]+)", str(raw)) for word in re.findall(r"[\w-]+", path)}
+
+
+def _drop_variables(values: dict[str, Any], mentioned: set[str]) -> None:
+    """A key of the user's own, as `model.width`, is fine if an interpolation reads it. Others are typing mistakes."""
+    sections = field_types(Spec)
+    for name in list(values):
+        if name not in sections:
+            if name in mentioned:
+                del values[name]
+        elif isinstance(values[name], dict) and name not in _OPEN_SECTIONS:
+            for key in (values[name].keys() - field_types(sections[name]).keys()) & mentioned:
+                del values[name][key]
+
+
+def flat_keys(value: object, key: str = "") -> Iterator[tuple[str, object]]:
+    """Each leaf of nested mappings, with its dotted key."""
+    if isinstance(value, Mapping) and value:
+        for name, item in value.items():
+            yield from flat_keys(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value

@@ -1,0 +1,131 @@
+"""Converts plain data to frozen dataclasses, with an error that names the key."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union
+
+from stagewise.errors import StagewiseError, suggest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    low: float
+    high: float = 2**63 - 1
+    low_allowed: bool = True
+
+    def admit(self, number: float) -> bool:
+        return self.low < number <= self.high or (self.low_allowed and number == self.low)
+
+    def __str__(self) -> str:
+        low = f"of {self.low} or more" if self.low_allowed else f"above {self.low}"
+        return low if self.high > 2**62 else f"{low}, up to {self.high:,}"
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def convert(kind: type[T], value: object, key: str = "") -> T:
+    try:
+        return _convert(kind, value, key)
+    except _Mismatch:
+        raise StagewiseError(f"{key}={show(value)} is not allowed. {_advice(kind, value)}") from None
+
+
+def show(value: object) -> str:
+    """A value as one would type it on the command line."""
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(show, value)) + "]"
+    if value is None:
+        return "null"
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text if len(text) <= 200 else text[:200] + "..."
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is Annotated:
+        number = _convert(arguments[0], value, key)
+        if arguments[1].admit(number):
+            return number
+    elif origin in (Union, types.UnionType):
+        for choice in arguments:
+            try:
+                return _convert(choice, value, key)
+            except _Mismatch:
+                continue
+    elif origin is Literal:
+        if value in arguments:
+            return value
+    elif origin is tuple:
+        if isinstance(value, list | tuple):
+            return tuple(convert(arguments[0], item, f"{key}[{index}]") for index, item in enumerate(value))
+        if isinstance(value, str) and arguments[0] is str:
+            return (value,)
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return {str(name): convert(arguments[1], item, f"{key}.{name}") for name, item in value.items()}
+    elif dataclasses.is_dataclass(kind):
+        if isinstance(value, Mapping):
+            return _convert_fields(kind, value, key)
+    else:
+        return _convert_scalar(kind, value)
+    raise _Mismatch
+
+
+def _convert_scalar(kind: Any, value: Any) -> Any:
+    if type(value) is kind and (kind is not float or math.isfinite(value)):
+        return value
+    if type(value) is int and kind in (float, str):
+        return kind(value)
+    if type(value) is float and kind is int and value.is_integer():
+        return int(value)
+    raise _Mismatch
+
+
+@functools.cache
+def field_types(kind: Any) -> dict[str, Any]:
+    return typing.get_type_hints(kind, include_extras=True)
+
+
+def _convert_fields(kind: Any, values: Mapping[str, Any], key: str) -> Any:
+    hints = field_types(kind)
+    prefix = f"{key}." if key else ""
+    for name, value in values.items():
+        if name not in hints:
+            raise StagewiseError(f"{prefix}{name}={show(value)} is not a known key. {suggest(name, hints)}")
+    for field in dataclasses.fields(kind):
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise StagewiseError(
+                f"{prefix}{field.name} is missing. Start from stagewise's config (defaults: [config, _self_]), "
+                "and set a key to null instead of deleting it."
+            )
+    return kind(**{name: convert(hints[name], value, prefix + name) for name, value in values.items()})
+
+
+def _advice(kind: Any, value: object) -> str:
+    if typing.get_origin(kind) is Literal:
+        return suggest(value, typing.get_args(kind))
+    return f"Give {_describe(kind)}."
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return f"{_describe(arguments[0])} {arguments[1]}"
+    if origin in (Union, types.UnionType):
+        return ", or ".join(map(_describe, arguments))
+    if origin is Literal:
+        return " or ".join(arguments)
+    if origin is tuple:
+        return "a list, as [a,b]"
+    names = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
+    return names.get(kind, "a mapping, as {key: value}")

@@ -1,0 +1,1 @@
+"""Datasets, and a batch order that can be resumed. Knows nothing of workers."""

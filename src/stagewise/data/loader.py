@@ -1,0 +1,166 @@
+"""Batches of any torch Dataset, in an order that depends only on the seed and the epoch."""
+
+import itertools
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from stagewise.config.instantiate import instantiate, instantiate_callable
+from stagewise.config.schema import DataSpec
+from stagewise.errors import StagewiseError
+from stagewise.seeding import derive_seed, reseed
+from stagewise.signals import STOP_SIGNALS
+from stagewise.tracebacks import describe_exception
+from stagewise.tree import describe, tensors_in
+
+
+@dataclass(frozen=True)
+class Batch:
+    input: Any
+    target: Any
+    samples: int
+    drawn: int  # items taken from the dataset; a collate function may make more or fewer samples of them
+
+
+class Loader:
+    """`split` is train, val or predict. `fitted` is what an earlier dataset learned from the data (its `.fitted`)."""
+
+    def __init__(self, spec: DataSpec, split: str, seed: int, fitted: Mapping[str, Any] | None = None) -> None:
+        self.key = f"data.{split}"
+        self.needs_targets = True
+        self._spec, self._seed = spec, seed
+        self._shuffle = spec.shuffle and split == "train"
+        reseed(seed, self.key)
+        self.dataset = instantiate(getattr(spec, split), self.key, fitted=fitted)
+        self._collate = _Collate(
+            instantiate_callable(spec.collate, "data.collate")
+            if spec.collate
+            else getattr(self.dataset, "collate", default_collate)
+        )
+        self._iterable = isinstance(self.dataset, IterableDataset)
+        if not self._iterable and not (isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")):
+            raise StagewiseError(
+                f"{self.key} gave a {type(self.dataset).__name__}. "
+                "It must be a torch Dataset with __len__ and __getitem__, or an IterableDataset."
+            )
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        return -(-len(self.dataset) // self._spec.batch_size) if isinstance(self.dataset, Sized) else None
+
+    def first_batch(self) -> Batch:
+        """Reads with no helper processes. It may use up a dataset that can be read only once."""
+        batch = next(self._batches(0, 0, processes=0), None)
+        if batch is None:
+            raise self.empty()
+        return batch
+
+    def empty(self) -> StagewiseError:
+        target = getattr(self._spec, self.key.removeprefix("data."))["_target_"]
+        return StagewiseError(f"{self.key} ({target}) is empty. Check its path and arguments.")
+
+    def batches(self, epoch: int = 0, offset: int = 0) -> Iterator[Batch]:
+        """The epoch's batches, after its first `offset` items."""
+        return self._batches(epoch, offset, self._spec.num_workers)
+
+    def _batches(self, epoch: int, offset: int, processes: int) -> Iterator[Batch]:
+        source = self._streamed if self._iterable else self._indexed
+        try:
+            for drawn, collated in source(epoch, offset, processes):
+                yield self._as_batch(drawn, collated)
+        except StagewiseError:
+            raise
+        except Exception as error:
+            raise StagewiseError(f"{self.key} failed while it made a batch:\n{describe_exception(error)}") from None
+
+    def _indexed(self, epoch: int, offset: int, processes: int) -> Iterator[tuple[int, Any]]:
+        order = np.arange(len(self.dataset))
+        if self._shuffle:
+            # RandomState, because its stream is the same in every numpy release.
+            np.random.RandomState(derive_seed(self._seed, "order", epoch)).shuffle(order)
+        fetcher = _Fetcher(self.dataset, self._collate, order, self._spec.batch_size, (self._seed, self.key, epoch))
+        starts = range(offset, len(order), self._spec.batch_size)
+        if not processes:
+            return map(fetcher.__getitem__, starts)
+        return iter(DataLoader(fetcher, batch_size=None, sampler=starts, collate_fn=_same, **_helpers(processes)))
+
+    def _streamed(self, epoch: int, offset: int, processes: int) -> Iterator[tuple[int, Any]]:
+        """A stream has no index, so resuming reads it again from the epoch's start."""
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        reseed(self._seed, self.key, epoch)
+        generator = torch.Generator().manual_seed(derive_seed(self._seed, self.key, epoch))
+        size = self._spec.batch_size
+        stream = iter(
+            DataLoader(self.dataset, size, collate_fn=self._collate, generator=generator, **_helpers(processes))
+        )
+        seen = 0
+        for number in itertools.count():
+            reseed(self._seed, self.key, epoch, number)
+            if (item := next(stream, None)) is None:
+                return
+            if seen < offset < seen + item[0]:
+                raise StagewiseError(
+                    f"data.batch_size={size}: a stream resumes in mid-epoch only with the batch size that it had."
+                )
+            if seen >= offset:
+                yield item
+            seen += item[0]
+
+    def _as_batch(self, drawn: int, collated: Any) -> Batch:
+        parts = list(collated) if isinstance(collated, list | tuple) else [collated]
+        if len(parts) != 2 and self.needs_targets:
+            raise StagewiseError(
+                f"{self.key} gives batches of {describe(collated)}. Each sample must be a pair (input, target); "
+                "put several inputs in a tuple or a dict."
+            )
+        input, target = parts if len(parts) == 2 else (parts[0] if len(parts) == 1 else collated, None)
+        lengths = [len(tensor) for tensor in tensors_in(input) if tensor.dim()]
+        return Batch(input, target, drawn if drawn in lengths or not lengths else lengths[0], drawn)
+
+
+@dataclass(frozen=True)
+class _Collate:
+    function: Callable[[Any], Any]
+
+    def __call__(self, samples: Sequence[Any]) -> tuple[int, Any]:
+        return len(samples), self.function(samples)
+
+
+@dataclass(frozen=True)
+class _Fetcher(Dataset[tuple[int, Any]]):
+    """Makes a whole batch under a seed of its own, so that augmentation does not depend on which process does it."""
+
+    dataset: Any
+    collate: _Collate
+    order: Any
+    batch_size: int
+    seed_words: tuple[object, ...]
+
+    def __getitem__(self, start: int) -> tuple[int, Any]:
+        reseed(*self.seed_words, start)
+        indices = self.order[start : start + self.batch_size].tolist()
+        fetch_many = getattr(self.dataset, "__getitems__", None)
+        samples = fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
+        return len(indices), self.collate.function(samples)
+
+
+def _same(item: Any) -> Any:
+    return item
+
+
+def _helpers(processes: int) -> dict[str, Any]:
+    if not processes:
+        return {}
+    return {"num_workers": processes, "worker_init_fn": _ignore_stop_signals, "multiprocessing_context": "fork"}
+
+
+def _ignore_stop_signals(_: int) -> None:
+    """A signal to the whole job means "finish this step", which needs the loading processes alive."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

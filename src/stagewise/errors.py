@@ -1,0 +1,41 @@
+"""The errors that users see, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+MEMORY_ADVICE = "More stages (partition.stages), more trainer.microbatches or a smaller data.batch_size would help."
+
+
+class StagewiseError(Exception):
+    """Something that the user can mend. Its message is printed as it is, with no traceback."""
+
+
+class Fault(StagewiseError):
+    """A worker died, froze or was cut off. Unlike other errors, a restart may cure it."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or else lists them."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(word), choices, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {listing(choices)}." if choices else "There are none to choose from."
+
+
+def listing(items: Iterable[object], most: int = 16) -> str:
+    words = [str(item) for item in items]
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def in_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} GB"

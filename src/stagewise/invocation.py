@@ -1,0 +1,82 @@
+"""The jobs of one command: a single run, or a sweep."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from stagewise.cluster.job import Job
+from stagewise.config.spec import make_spec
+from stagewise.errors import StagewiseError
+from stagewise.launch import exit_status, launch, refuse
+from stagewise.report.result import RunResult
+from stagewise.report.run import shown_path
+from stagewise.report.sweep import SweepJob, show_sweep, write_sweep
+from stagewise.report.terminal import say
+
+
+class Invocation:
+    def __init__(self, program: list[str], directory: Path) -> None:
+        self._program, self._directory = program, directory
+        self._jobs: list[SweepJob] = []
+        self._queued: list[SweepJob] = []
+        self._sweep_dir: Path | None = None
+        self._writes_table = True
+
+    def run(self, config: DictConfig, hydra: Any) -> float:
+        """Hydra's task function. It never raises for a failed job, so that a sweep goes on."""
+        os.chdir(self._directory)
+        if any(job.result.status == "interrupted" for job in self._jobs):
+            raise SystemExit(self.finish())
+        run_dir, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+        if hydra.mode == RunMode.MULTIRUN:
+            self._sweep_dir = Path(hydra.sweep.dir).absolute()
+        job = SweepJob(len(self._jobs), " ".join(overrides), RunResult(run_dir, "failed"))
+        self._jobs.append(job)
+        try:
+            job.result = self._launch(config, job, overrides)
+        except StagewiseError as error:
+            job.result = refuse(run_dir, error)
+        # A sweeper that searches needs each result before it can choose the next job.
+        if not str(hydra.sweeper._target_).endswith("BasicSweeper"):
+            self._await_queued()
+        self._write_table()
+        return job.result.objective
+
+    def _launch(self, config: DictConfig, job: SweepJob, overrides: list[str]) -> RunResult:
+        spec, run_dir = make_spec(config), job.result.run_dir
+        if spec.action == "serve":
+            from stagewise.cluster.server import serve
+
+            serve(spec)
+            return RunResult(run_dir, "completed")
+        result = launch(Job(spec, run_dir, (*self._program, *overrides), job.number if self._sweep_dir else None))
+        self._writes_table = self._writes_table and not result.elsewhere
+        if result.status == "submitted" and spec.topology.wait:
+            self._queued.append(job)
+        return result
+
+    def _await_queued(self) -> None:
+        if self._queued:
+            from stagewise.cluster.slurm.submission import follow
+
+            for job, result in zip(
+                self._queued, follow([job.result.run_dir for job in self._queued], echo=False), strict=True
+            ):
+                job.result = result
+            self._queued = []
+
+    def _write_table(self) -> None:
+        if self._sweep_dir and self._writes_table:
+            write_sweep(self._sweep_dir, self._jobs)
+
+    def finish(self) -> int:
+        """The exit status."""
+        self._await_queued()
+        self._write_table()
+        if self._sweep_dir and self._writes_table:
+            show_sweep(self._jobs)
+            say(f"Also in {shown_path(self._sweep_dir / 'sweep.csv')}")
+        return exit_status([job.result for job in self._jobs])

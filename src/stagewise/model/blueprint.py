@@ -1,0 +1,60 @@
+"""A model that is described but not yet built."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from stagewise.config.schema import ModelSpec
+from stagewise.planning.plan import Layer
+
+
+@dataclass(frozen=True)
+class BuiltLayer:
+    layer: Layer
+    module: nn.Module  # holds the layer's parameters and buffers under their names in the whole model
+    call: Callable[..., Sequence[Any]]  # from a value for each of layer.inputs to one for each of layer.outputs
+    runs_only_its_modules: bool = False  # `call` computes nothing itself
+
+
+class Blueprint(ABC):
+    """The first layers read the value "input"; the last layer's one output is the model's."""
+
+    spec: ModelSpec
+    layers: Sequence[Layer]
+    ties: Sequence[Sequence[str]]  # groups of parameter names; the first name of each stands for it
+
+    @abstractmethod
+    def build(self, layer: Layer) -> BuiltLayer:
+        """Allocates this layer alone, with initial weights that depend only on the seed."""
+
+    @abstractmethod
+    def sketch(self, layer: Layer) -> BuiltLayer:
+        """Like `build`, but on the meta device."""
+
+    @abstractmethod
+    def assemble(self, built: Mapping[str, BuiltLayer]) -> nn.Module:
+        """The ordinary, unsplit model, from all its built layers."""
+
+    def canonical(self, parameter: str) -> str:
+        return next((group[0] for group in self.ties if parameter in group), parameter)
+
+
+def attach(root: nn.Module, path: str, module: nn.Module) -> None:
+    """Not `add_module`, which refuses names such as "type" that nn.Module has a method for."""
+    *parents, last = path.split(".")
+    for name in parents:
+        if name not in root._modules:
+            root._modules[name] = nn.ModuleList()
+        root = child_of(root, name)
+    root._modules[last] = module
+
+
+def child_of(module: nn.Module, *names: str) -> nn.Module:
+    for name in names:
+        child = module._modules[name]
+        assert child is not None
+        module = child
+    return module

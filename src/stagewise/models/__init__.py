@@ -1,0 +1,1 @@
+"""The shipped models: ordinary layers, which need nothing from stagewise."""

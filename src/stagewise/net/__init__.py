@@ -1,0 +1,1 @@
+"""Addresses, sockets and secure streams, which both the cluster and the transport stand on. Imports no torch."""

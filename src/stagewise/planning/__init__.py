@@ -1,0 +1,1 @@
+"""Partitions and schedules, as pure functions on plain data. Imports no torch."""

@@ -1,0 +1,69 @@
+"""Chooses cuts, and works out what crosses them."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from stagewise.config.layers import INPUT
+from stagewise.planning.plan import Edge, Layer, StagePlan
+
+
+def balance(costs: Sequence[float], workers: Sequence[int]) -> list[int]:
+    """The index of each later stage's first layer, such that the busiest stage has least to do.
+
+    `workers` holds each stage's worker; a stage that shares its worker with n others counts n + 1 times.
+    Among equally good cuts, each stage takes the one nearest to its fair share.
+    """
+    held = Counter(workers)
+    weights = [held[worker] for worker in workers]
+    totals = [0.0, *itertools.accumulate(costs)]
+    low, high = 0.0, totals[-1] * max(weights) + 1
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (low, middle) if 0 in _starts(totals, weights, middle)[0] else (middle, high)
+    starts = _starts(totals, weights, high)
+    cuts = [0]
+    for stage in range(1, len(workers)):
+        done, weight = totals[cuts[-1]], weights[stage - 1]
+        fair = done + (totals[-1] - done) / weight / sum(1 / later for later in weights[stage - 1 :])
+        fitting = [start for start in starts[stage] if start > cuts[-1] and (totals[start] - done) * weight <= high]
+        cuts.append(min((abs(totals[start] - fair), start) for start in fitting)[1])
+    return cuts[1:]
+
+
+def _starts(totals: Sequence[float], weights: Sequence[int], limit: float) -> list[list[int]]:
+    """For each stage, the layers at which it may start so that it and all later stages stay within `limit`."""
+    starts = [[len(totals) - 1]]
+    for weight in reversed(weights):
+        ends = starts[0]
+        possible = range(ends[-1]) if ends else ()
+        nearest = ((start, ends[bisect.bisect_right(ends, start)]) for start in possible)
+        starts.insert(0, [start for start, end in nearest if (totals[end] - totals[start]) * weight <= limit])
+    return starts
+
+
+def cut(layers: Sequence[Layer], cuts: Sequence[int], workers: Sequence[int]) -> tuple[StagePlan, ...]:
+    bounds = itertools.pairwise([0, *cuts, len(layers)])
+    return tuple(
+        StagePlan(index, worker, tuple(layer.name for layer in layers[start:end]))
+        for index, (worker, (start, end)) in enumerate(zip(workers, bounds, strict=True))
+    )
+
+
+def connect(layers: Sequence[Layer], stages: Sequence[StagePlan]) -> tuple[Edge, ...]:
+    """A value travels from the last stage that used it straight to the next that does.
+
+    Sending it from where it was made would hide an in-place change by a stage between.
+    """
+    stage_of = {name: stage.index for stage in stages for name in stage.layers}
+    held_by = {INPUT: 0}
+    crossing: dict[tuple[int, int], list[str]] = {}
+    for layer in layers:
+        here = stage_of[layer.name]
+        for value in layer.inputs:
+            if held_by[value] != here:
+                crossing.setdefault((held_by[value], here), []).append(value)
+                held_by[value] = here
+        held_by.update(dict.fromkeys(layer.outputs, here))
+    return tuple(Edge(source, target, tuple(values)) for (source, target), values in sorted(crossing.items()))

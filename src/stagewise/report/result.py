@@ -1,0 +1,52 @@
+"""How a run ended, as `summary.json` holds it."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stagewise.storage.files import write_json
+
+FORMAT = 1
+SUMMARY = "summary.json"
+
+
+@dataclass
+class RunResult:
+    run_dir: Path
+    status: str  # completed, failed or interrupted; with Slurm also submitted, or written (a dry run)
+    error: str | None = None
+    steps: int = 0
+    final_loss: float | None = None
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+    samples_per_second: float | None = None
+    restarts: int = 0
+    workers: list[dict[str, Any]] = field(default_factory=list)
+    resumed_from: str | None = None
+    signal: str | None = None  # that interrupted it
+    host_lost: bool = False  # it failed for want of a host, and starting its hosts again may cure that
+    elsewhere: bool = False  # this process was not worker 0, whose host has the results
+
+    @property
+    def ok(self) -> bool:
+        return self.status not in ("failed", "interrupted")
+
+    @property
+    def objective(self) -> float:
+        """What a sweeper minimises: the last validation loss, else the last training loss."""
+        loss = self.final_loss if self.val_loss is None else self.val_loss
+        return float("inf") if loss is None or not self.ok else loss
+
+    def write(self) -> None:
+        fields = {key: value for key, value in dataclasses.asdict(self).items() if key not in ("run_dir", "elsewhere")}
+        write_json(self.run_dir / SUMMARY, {"format": FORMAT, **fields})
+
+    @classmethod
+    def read(cls, run_dir: Path) -> "RunResult | None":
+        try:
+            stored = json.loads((run_dir / SUMMARY).read_bytes())
+        except (OSError, ValueError):
+            return None
+        return cls(run_dir, **{own.name: stored[own.name] for own in dataclasses.fields(cls) if own.name in stored})

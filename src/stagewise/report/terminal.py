@@ -1,0 +1,67 @@
+"""What the user sees: a progress bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 2.0, 30.0
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # a run goes on when `| head` has had enough
+        print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def complain(text: object) -> None:
+    print(f"error: {text}", file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Never wrapped or cut, so that it can be copied and searched."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+class ProgressView:
+    def __init__(self, total: int | None) -> None:
+        self._total = total
+        self._began = time.monotonic()
+        self._shown_at = self._step_seconds = 0.0
+        self._bar: Progress | None = None
+        console = Console()
+        if console.is_interactive or console.is_jupyter:
+            columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=console, refresh_per_second=4)
+            self._task = self._bar.add_task("starting", total=total)
+            self._bar.start()
+
+    def step(self, step: int, loss: float, samples: int, seconds: float) -> None:
+        self._step_seconds += (seconds - self._step_seconds) * (0.2 if self._step_seconds else 1)
+        now = time.monotonic()
+        # Lines thin out as the run grows long.
+        pause = 0.1 if self._bar else min(_LONGEST_LINE_SECONDS, max(_FIRST_LINE_SECONDS, (now - self._began) / 20))
+        if now - self._shown_at < pause and step != self._total:
+            return
+        self._shown_at = now
+        text = f"step {step}{f'/{self._total}' if self._total else ''}  loss {loss:.4f}"
+        text += f"  {samples / max(self._step_seconds, 1e-9):,.1f} samples/s"
+        if self._total:
+            text += f"  {timedelta(seconds=round(max(0, self._total - step) * self._step_seconds))} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=text)
+        else:
+            say(text)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

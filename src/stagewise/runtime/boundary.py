@@ -1,0 +1,58 @@
+"""Where the autograd graph of one stage ends and that of the next begins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from stagewise.tree import flatten, unflatten
+
+_ANCHOR = torch.empty(0, requires_grad=True)
+
+
+class Entry:
+    """Values that come into a stage. After its backward pass, `gradients` has one for each tensor, or None."""
+
+    def __init__(self, values: Any) -> None:
+        skeleton, tensors = flatten(values)
+        self.gradients: list[Tensor | None] = [None] * len(tensors)
+        self._values = unflatten(
+            skeleton,
+            [
+                _Enter.apply(_ANCHOR, [tensor.detach()], self.gradients, index) if tensor.requires_grad else tensor
+                for index, tensor in enumerate(tensors)
+            ],
+        )
+
+    def take(self) -> Any:
+        values, self._values = self._values, None
+        return values
+
+
+class _Enter(torch.autograd.Function):
+    """A leaf would forbid in-place layers, and would keep the tensor alive until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor], gradients: list[Tensor | None], index: int) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.slot = gradients, index
+        return boxed.pop()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[None, ...]:
+        gradients, index = ctx.slot
+        gradients[index] = incoming[0]
+        return None, None, None, None
+
+
+class Exit:
+    """Values that leave a stage. It holds their place in the graph, but not their memory."""
+
+    def __init__(self, values: Any) -> None:
+        self._edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in flatten(values)[1]]
+
+    def roots(self, gradients: Sequence[Tensor | None]) -> list[tuple[GradientEdge, Tensor]]:
+        pairs = zip(self._edges, gradients, strict=True)
+        return [(edge, gradient) for edge, gradient in pairs if edge is not None and gradient is not None]

@@ -1,0 +1,44 @@
+"""The datasets that worker 0 opens for an action."""
+
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from stagewise.config.instantiate import takes
+from stagewise.config.schema import Spec
+from stagewise.data.loader import Batch, Loader
+
+
+class Datasets:
+    """`main` is the one that the action runs on. What it fits to the data, the others use too."""
+
+    def __init__(self, spec: Spec, fitted: dict[str, Any] | None) -> None:
+        self._spec, self.fitted = spec, fitted
+        splits = {"evaluate": ["val"], "predict": ["predict", "val", "train"]}.get(spec.action, ["train"])
+        self._split = next(split for split in splits if getattr(spec.data, split))
+        if fitted is None and self._split != "train" and spec.data.train and self._takes_fitted():
+            self.fitted = getattr(self._open("train").dataset, "fitted", None)
+        self.main = self._open(self._split)
+        self.fitted = getattr(self.main.dataset, "fitted", self.fitted)
+        self.val = self._open("val") if spec.action == "train" and spec.data.val else None
+
+    def _takes_fitted(self) -> bool:
+        return takes(getattr(self._spec.data, self._split), f"data.{self._split}", "fitted")
+
+    def _open(self, split: str) -> Loader:
+        loader = Loader(self._spec.data, split, self._spec.seed, self.fitted)
+        loader.needs_targets = self._spec.action != "predict"
+        return loader
+
+    def sample(self) -> Batch:
+        """The first batch. It also shows that no dataset is empty."""
+        if self.val:
+            self.val.first_batch()
+        return self.main.first_batch()
+
+    def rewind(self) -> None:
+        """A stream may have been changed by looking at it."""
+        if isinstance(self.main.dataset, IterableDataset):
+            self.main = self._open(self._split)
+        if self.val and isinstance(self.val.dataset, IterableDataset):
+            self.val = self._open("val")

@@ -1,0 +1,173 @@
+"""Worker 0's loop: it reads the data and decides what all workers do next."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stagewise.data.feed import Feed
+from stagewise.data.loader import Loader
+from stagewise.errors import StagewiseError
+from stagewise.runtime.checkpointing import Checkpointer
+from stagewise.runtime.control import Control
+from stagewise.runtime.datasets import Datasets
+from stagewise.runtime.pipeline import Pipeline, Ticket
+from stagewise.runtime.predictions import PredictionWriter
+
+CHECKPOINT_SECONDS = 600
+_BATCHES_AHEAD = 2
+
+
+class _Stopped(Exception):
+    """The run ends early, but what it learned is saved. With a message, it counts as failed."""
+
+
+class Driver:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        checkpointer: Checkpointer,
+        control: Control,
+        datasets: Datasets,
+        resumed: dict[str, Any] | None,
+        run_dir: str,
+    ) -> None:
+        self._pipeline, self._checkpointer, self._control, self._datasets = pipeline, checkpointer, control, datasets
+        self._trainer = pipeline.spec.trainer
+        self._run_dir = Path(run_dir)
+        resumed = resumed or {}
+        self._step: int = resumed.get("step", 0)
+        self._loss: float | None = resumed.get("loss")
+        self._val_loss: float | None = resumed.get("val_loss")  # of the current step, if it was evaluated
+        self._best: float | None = resumed.get("best_val_loss")
+        self._feed = Feed(datasets.main, self._trainer.epochs, resumed.get("epoch", 0), resumed.get("offset", 0))
+        self._saved: tuple[int, float | None] | None = None
+        self._saved_at = time.monotonic()
+
+    def run(self) -> dict[str, Any]:
+        action = self._pipeline.spec.action
+        stopped, error = False, ""
+        try:
+            if action == "train":
+                self._train()
+            elif action == "evaluate":
+                self._evaluate(self._datasets.main)
+            else:
+                self._predict()
+        except _Stopped as why:
+            stopped, error = True, str(why)
+        if action == "train" and self._step:
+            self._save(last=True)
+        self._pipeline.issue({"kind": "finish"})
+        return {"stopped": stopped, "error": error, "step": self._step, "loss": self._loss}
+
+    def _train(self) -> None:
+        self._pipeline.exchange.chores.append(self._read_ahead)
+        self._evaluate_if_due()
+        while not self._is_last_step():
+            began = time.perf_counter()
+            if (batch := self._feed.take()) is None:
+                break
+            self._step += 1
+            self._val_loss = None
+            ticket = self._pipeline.issue({"kind": "train", "step": self._step}, batch)
+            self._loss, rate = self._pipeline.train(ticket, batch.input)
+            if not math.isfinite(self._loss):
+                raise StagewiseError(
+                    f"the loss is {self._loss} at step {self._step}. Lower optimizer.lr, set trainer.clip_norm, "
+                    "or look for NaN and for batches whose targets are all ignored."
+                )
+            seconds = round(time.perf_counter() - began, 6)
+            self._control.send(
+                "step", step=self._step, loss=self._loss, lr=rate, samples=batch.samples, seconds=seconds
+            )
+            is_best = self._evaluate_if_due()
+            if self._is_last_step():
+                break
+            if self._control.stop_requested:
+                raise _Stopped
+            if self._checkpoint_is_due(is_best):
+                self._save(last=False)
+        if self._datasets.val and self._val_loss is None:
+            self._evaluate(self._datasets.val)
+
+    def _is_last_step(self) -> bool:
+        return self._trainer.steps is not None and self._step >= self._trainer.steps
+
+    def _read_ahead(self) -> bool:
+        return not self._is_last_step() and self._feed.read_ahead()
+
+    def _checkpoint_is_due(self, is_best: bool) -> bool:
+        if self._trainer.checkpoint_every:
+            return self._step % self._trainer.checkpoint_every == 0
+        return is_best or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+
+    def _save(self, last: bool) -> None:
+        if self._saved == (self._step, self._val_loss):
+            return
+        progress = {
+            "loss": self._loss,
+            "val_loss": self._val_loss,
+            "best_val_loss": self._best,
+            "epoch": self._feed.epoch,
+            "offset": self._feed.offset,
+        }
+        self._checkpointer.save(self._pipeline.issue({"kind": "save", "step": self._step, "last": last}), progress)
+        self._saved, self._saved_at = (self._step, self._val_loss), time.monotonic()
+
+    def _evaluate_if_due(self) -> bool:
+        """Whether there is a new best. After a resume, this makes up an evaluation that a stop cut short."""
+        every = self._trainer.eval_every
+        if not (self._datasets.val and every and self._step and self._step % every == 0 and self._val_loss is None):
+            return False
+        self._evaluate(self._datasets.val)
+        optimization = self._pipeline.optimization
+        if self._val_loss is not None and optimization and optimization.follows_validation:
+            self._pipeline.observe(self._pipeline.issue({"kind": "observe", "val_loss": self._val_loss}))
+        return self._val_loss is not None and self._val_loss == self._best
+
+    def _evaluate(self, loader: Loader) -> None:
+        """The loss of the whole set, as if it were one batch."""
+        total = weights = 0.0
+        right = counted = 0
+        is_mean = False
+        for loss, weight, batch_right, batch_counted in self._infer("evaluate", loader):
+            is_mean = weight is not None
+            if weight != 0:
+                total += loss * (weight if is_mean else 1)
+                weights += weight or 0
+            right, counted = right + batch_right, counted + batch_counted
+        val_loss = total / weights if weights else math.nan if is_mean else total
+        if not math.isfinite(val_loss):
+            raise _Stopped(
+                f"the validation loss is {val_loss} at step {self._step}. "
+                f"Look for NaN in {loader.key}, and check that not all of its targets are ignored."
+            )
+        self._val_loss = val_loss
+        self._best = val_loss if self._best is None else min(self._best, val_loss)
+        accuracy = {"val_accuracy": right / counted} if counted else {}
+        self._control.send("evaluation", step=self._step, val_loss=val_loss, **accuracy)
+
+    def _predict(self) -> None:
+        with PredictionWriter(self._run_dir, self._datasets.main.dataset) as writer:
+            for output in self._infer("predict", self._datasets.main):
+                writer.add(output)
+        self._control.send("note", text=writer.summary())
+
+    def _infer(self, kind: str, loader: Loader) -> Iterator[Any]:
+        """Each batch's result, in order. Only a few batches are under way at a time."""
+        waiting: deque[Ticket] = deque()
+        number = -1
+        for number, batch in enumerate(loader.batches()):
+            if self._control.stop_requested:
+                raise _Stopped
+            waiting.append(self._pipeline.issue({"kind": kind, "step": number}, batch))
+            self._pipeline.infer(waiting[-1], batch.input)
+            self._control.send("progress")
+            if len(waiting) > _BATCHES_AHEAD:
+                yield self._pipeline.result(waiting.popleft())
+        if number < 0:
+            raise loader.empty()
+        yield from map(self._pipeline.result, waiting)

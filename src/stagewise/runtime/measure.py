@@ -1,0 +1,57 @@
+"""Times the links between workers, through the real backend."""
+
+import platform
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from stagewise.planning.plan import Plan
+from stagewise.runtime.exchange import Exchange
+from stagewise.version import VERSION
+
+_PINGS = 9
+_ENOUGH_SECONDS = 0.15
+_LARGEST_ELEMENTS = 4 << 20
+
+
+def measure_links(exchange: Exchange, plan: Plan) -> list[dict[str, Any]]:
+    """The lower rank of each link measures it. All workers take the links in the same order."""
+    measured = []
+    for low, high in plan.links():
+        if exchange.rank == high:
+            _answer(exchange, low)
+        elif exchange.rank == low:
+            measured.append({"workers": [low, high], **_measure(exchange, high)})
+    return measured
+
+
+def _answer(exchange: Exchange, peer: int) -> None:
+    while exchange.receive(peer, "probe") is not None:
+        exchange.send(peer, "probe", True)
+
+
+def _measure(exchange: Exchange, peer: int) -> dict[str, float]:
+    def round_trip(elements: int) -> float:
+        payload = torch.zeros(elements)
+        began = time.perf_counter()
+        exchange.send(peer, "probe", payload)
+        exchange.receive(peer, "probe")
+        return time.perf_counter() - began
+
+    latency = statistics.median(round_trip(1) for _ in range(_PINGS))
+    elements = 16 << 10
+    while round_trip(elements) - latency < _ENOUGH_SECONDS and elements < _LARGEST_ELEMENTS:
+        elements *= 4
+    seconds = min(round_trip(elements) for _ in range(2))
+    exchange.send(peer, "probe", None)
+    return {"round_trip_seconds": latency, "bytes_per_second": 4 * elements / max(seconds - latency, seconds / 10)}
+
+
+def describe_host() -> dict[str, Any]:
+    gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    return {
+        "versions": f"stagewise {VERSION}, torch {torch.__version__}, Python {platform.python_version()}",
+        "devices": ", ".join([f"cpu ({torch.get_num_threads()} threads)", *gpus]),
+    }

@@ -1,0 +1,160 @@
+"""A worker's optimizer and learning-rate schedule. All workers have the same groups, some of them empty."""
+
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from stagewise.config.instantiate import instantiate
+from stagewise.config.schema import Index, Node, Spec
+from stagewise.config.typed import convert
+from stagewise.errors import StagewiseError, suggest
+from stagewise.model.part import matches
+from stagewise.tracebacks import describe_exception
+from stagewise.tree import flatten, unflatten
+
+warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step\(\)` before")
+
+
+class Optimization:
+    def __init__(self, spec: Spec, parameters: Mapping[str, nn.Parameter]) -> None:
+        self.parameters = parameters
+        self._warmup: int = convert(Index, spec.lr_scheduler.get("warmup_steps", 0), "lr_scheduler.warmup_steps")
+        groups: list[Node] = [{"params": []}, *({**group, "params": []} for group in _groups(spec))]
+        patterns = [_patterns(group) for group in _groups(spec)]
+        for name, parameter in parameters.items():
+            matching = (number for number, own in enumerate(patterns, 1) if any(matches(name, each) for each in own))
+            groups[next(matching, 0)]["params"].append(parameter)
+        self._optimizer = instantiate(_without(spec.optimizer, "groups"), "optimizer", groups)
+        if not isinstance(self._optimizer, torch.optim.Optimizer):
+            raise StagewiseError(f"optimizer._target_={spec.optimizer['_target_']} is not a torch.optim.Optimizer.")
+        scheduler = _without(spec.lr_scheduler, "warmup_steps")
+        self._scheduler = None
+        if scheduler.get("_target_") is not None:
+            self._scheduler = instantiate(scheduler, "lr_scheduler", self._optimizer)
+        elif unused := [key for key in scheduler if key != "_target_"]:
+            raise StagewiseError(
+                f"lr_scheduler.{unused[0]} is set, but lr_scheduler._target_ is not. Name a scheduler class there."
+            )
+
+    @property
+    def follows_validation(self) -> bool:
+        return isinstance(self._scheduler, ReduceLROnPlateau)
+
+    def step(self, number: int) -> float:
+        """Takes step `number`, counted from 1, and returns the rate that it used."""
+        groups = self._optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        if number < self._warmup:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate * number / self._warmup
+        used = float(groups[0]["lr"])
+        try:
+            if self.parameters:
+                self._optimizer.step()
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+            self._advance_schedule(number)
+        except Exception as error:
+            raise StagewiseError(f"the optimizer or lr_scheduler failed:\n{describe_exception(error)}") from error
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return used
+
+    def _advance_schedule(self, number: int) -> None:
+        if self._scheduler and not self.follows_validation and number > self._warmup:
+            self._scheduler.step()
+
+    def observe(self, val_loss: float) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(val_loss)
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        return self._optimizer.state.get(self.parameters[name], {})
+
+    def set_state(self, name: str, state: dict[str, Any]) -> None:
+        parameter = self.parameters[name]
+        self._optimizer.state[parameter] = {
+            key: value.to(parameter.dtype) if _is_like(value, parameter) and key != "step" else value
+            for key, value in state.items()
+        }
+
+    def schedule_state(self) -> Any:
+        """As a skeleton for JSON; None if it holds more than plain values, and must be replayed instead."""
+        groups = [_without(group, "params", "fused") for group in self._optimizer.param_groups]
+        try:
+            skeleton, tensors = flatten([groups, self._scheduler.state_dict() if self._scheduler else None])
+        except StagewiseError:
+            return None
+        return None if tensors else skeleton
+
+    def restore_schedule(self, skeleton: Any, step: int) -> None:
+        if skeleton is None:
+            for number in range(1, step + 1):
+                self._advance_schedule(number)
+            return
+        groups, state = unflatten(skeleton, [])
+        if self._scheduler:
+            self._scheduler.load_state_dict(_with_counters(state, self._scheduler.state_dict()))
+        for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
+            group.update(saved)
+
+    def needs_closure(self) -> bool:
+        closure = inspect.signature(self._optimizer.step).parameters.get("closure")
+        return closure is not None and closure.default is closure.empty
+
+    @property
+    def settings(self) -> list[str]:
+        return list(self._optimizer.defaults)
+
+
+def check_optimization(spec: Spec, trainable: list[str]) -> None:
+    if not trainable:
+        raise StagewiseError(
+            "The model has nothing to train. Give it a layer with parameters, or shorten model.freeze."
+        )
+    trial = Optimization(spec, {"": nn.Parameter(torch.zeros(2, 2))})
+    if trial.needs_closure():
+        raise StagewiseError(
+            f"optimizer._target_={spec.optimizer['_target_']} evaluates the whole model again within a step, "
+            "which a cut model cannot do. Choose another optimizer."
+        )
+    if trial.follows_validation and not spec.trainer.eval_every:
+        raise StagewiseError("lr_scheduler follows the validation loss, so it needs trainer.eval_every=N.")
+    for group in _groups(spec):
+        for key in group.keys() - {"params", *trial.settings}:
+            raise StagewiseError(f"optimizer.groups: the optimizer has no '{key}'. {suggest(key, trial.settings)}")
+        for pattern in _patterns(group):
+            if not any(matches(name, pattern) for name in trainable):
+                advice = suggest(pattern, trainable)
+                raise StagewiseError(f"optimizer.groups: '{pattern}' matches no trained parameter. {advice}")
+
+
+def _groups(spec: Spec) -> tuple[Node, ...]:
+    return convert(tuple[Node, ...], spec.optimizer.get("groups", ()), "optimizer.groups")
+
+
+def _patterns(group: Node) -> tuple[str, ...]:
+    return convert(tuple[str, ...], group.get("params"), "optimizer.groups[].params")
+
+
+def _without(node: Mapping[str, Any], *keys: str) -> Node:
+    return {key: value for key, value in node.items() if key not in keys}
+
+
+def _is_like(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and parameter.is_floating_point()
+
+
+def _with_counters(saved: Any, fresh: Any) -> Any:
+    """JSON turns MultiStepLR's Counter into a dict."""
+    if isinstance(fresh, Counter):
+        return Counter(saved)
+    if isinstance(saved, dict) and isinstance(fresh, dict):
+        return {key: _with_counters(value, fresh.get(key)) for key, value in saved.items()}
+    return saved

@@ -1,0 +1,64 @@
+"""A worker's access to stored tensors: directly on the coordinator's host, and through the coordinator elsewhere."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import StagewiseError
+from stagewise.runtime.control import Control
+from stagewise.storage.checkpoints import CheckpointFolder
+from stagewise.storage.tensor_files import CHUNK_BYTES, Stored, read_bytes
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def read_stored(stored: Stored) -> Tensor:
+    return _assemble(stored, lambda offset: read_bytes(stored, offset))
+
+
+def _assemble(stored: Stored, chunk_at: Callable[[int], bytes]) -> Tensor:
+    if stored.dtype not in _DTYPES:
+        raise StagewiseError(f"{stored.file} holds a tensor of type {stored.dtype}. Save it as one of {list(_DTYPES)}.")
+    tensor = torch.empty(stored.shape, dtype=_DTYPES[stored.dtype])
+    if stored.size:
+        raw = tensor.view(-1).view(torch.uint8).numpy().data
+        for offset in range(0, stored.size, CHUNK_BYTES):
+            raw[offset : offset + CHUNK_BYTES] = chunk_at(offset)
+    return tensor
+
+
+class Shelf:
+    def __init__(self, control: Control, stored: dict[str, list[Any]], run_dir: str | None) -> None:
+        self.stored = {name: Stored(*entry) for name, entry in stored.items()}
+        self._control = control
+        self._folder = CheckpointFolder(Path(run_dir, "checkpoints")) if run_dir else None
+
+    def read(self, name: str) -> Tensor | None:
+        if name not in self.stored:
+            return None
+        if self._folder:
+            return read_stored(self.stored[name])
+        return _assemble(self.stored[name], lambda offset: self._control.ask("read", name=name, offset=offset)["blob"])
+
+    def write(self, step: int, name: str, content: bytes) -> None:
+        if self._folder:
+            self._folder.append(step, name, content, last=True)
+            return
+        for offset in range(0, len(content), CHUNK_BYTES):
+            chunk, last = content[offset : offset + CHUNK_BYTES], offset + CHUNK_BYTES >= len(content)
+            self._control.ask("write", step=step, name=name, blob=chunk, last=last)

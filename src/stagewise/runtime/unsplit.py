@@ -1,0 +1,75 @@
+"""The whole model in one process, as an ordinary nn.Module."""
+
+import contextlib
+import dataclasses
+import os
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from stagewise.config.facts import fill_facts
+from stagewise.config.schema import ModelSpec, Spec
+from stagewise.config.typed import convert
+from stagewise.data.facts import DataFacts
+from stagewise.model.part import Part, parameter_names
+from stagewise.model.sources import open_blueprint
+from stagewise.runtime.datasets import Datasets
+from stagewise.runtime.shelf import read_stored
+from stagewise.storage.checkpoints import find_checkpoint
+from stagewise.storage.weights import DESCRIPTION, Weights, fit_weights, open_weights
+
+
+def load_unsplit(path: Path) -> nn.Module:
+    if (path / DESCRIPTION).exists() or (path / "weights" / DESCRIPTION).exists():
+        weights = open_weights(str(path), "run_dir")
+    else:
+        weights = Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
+    with _like_a_worker():
+        spec = convert(ModelSpec, weights.description["model"], "model")
+        return _assemble(spec, weights.description["seed"], weights, partial=False).eval()
+
+
+def build_unsplit(spec: Spec) -> nn.Module:
+    with _like_a_worker():
+        datasets = Datasets(spec, None)
+        facts = DataFacts(datasets.main, datasets.sample(), {})
+        model = fill_facts(dataclasses.replace(spec, lr_scheduler={}), facts.look_up).model
+        return _assemble(
+            model, spec.seed, open_weights(model.weights) if model.weights else None, model.partial_weights
+        )
+
+
+def _assemble(spec: ModelSpec, seed: int, weights: Weights | None, partial: bool) -> nn.Module:
+    blueprint = open_blueprint(spec, seed)
+    part = Part(blueprint, [layer.name for layer in blueprint.layers])
+    if weights:
+        shapes = {name: list(tensor.shape) for layer in part.layers for name, tensor in part.state_of(layer).items()}
+        canonical = {
+            name: tie
+            for built in part.layers.values()
+            for tie, (_, names) in parameter_names(blueprint, built).items()
+            for name in names
+        }
+        found = fit_weights(weights, shapes, canonical, partial, "Have the layers' classes changed since?")
+        part.load(lambda name: read_stored(found[name]) if name in found else None)
+    return blueprint.assemble(part.layers)
+
+
+@contextlib.contextmanager
+def _like_a_worker() -> Iterator[None]:
+    """The working directory is importable, and the caller's random state comes back afterwards."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    sys.path.insert(0, directory := os.getcwd())
+    try:
+        yield
+    finally:
+        sys.path.remove(directory)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

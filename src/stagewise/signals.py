@@ -1,0 +1,20 @@
+"""The signals that ask a run to save and stop."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@contextlib.contextmanager
+def on_stop_signal(handle: Callable[[str], None]) -> Iterator[None]:
+    """Calls `handle` with the signal's name. Outside the main thread, Python allows no handlers."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = [signal.signal(number, lambda caught, _: handle(signal.Signals(caught).name)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

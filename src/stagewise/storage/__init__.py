@@ -1,0 +1,1 @@
+"""The stored formats: weights and checkpoints, as files and bytes. Imports no torch."""

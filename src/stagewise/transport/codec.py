@@ -1,0 +1,142 @@
+"""The wire format of one message. It holds no pickle, and is the same on every backend.
+
+    "SW" | version (u16) | header length (u32) | header (JSON) | arrays, each starting at a multiple of 64
+
+All is little-endian, and arrays are in row-major order. The header is
+`[key, skeleton, [[dtype, shape, requires_grad, compression], ...]]`, with the skeleton of `stagewise.tree`.
+"""
+
+import json
+import math
+import struct
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stagewise.errors import StagewiseError, in_bytes
+from stagewise.net.channel import MAX_MESSAGE_BYTES
+from stagewise.transport import compression
+from stagewise.tree import dtype_name, flatten, unflatten
+
+VERSION = 1
+MAX_HEADER_BYTES = 4 << 20
+MAX_AXES = 25
+_PREFIX = struct.Struct("<2sHI")
+_ALIGNMENT = 64
+_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for names in (
+        ("float64", "float32", "float16", "bfloat16", "complex128", "complex64"),
+        ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8", "bool"),
+    )
+    for name in names
+}
+
+assert sys.byteorder == "little", "stagewise runs on little-endian machines only"
+
+Bytes = NDArray[np.uint8]
+
+
+class MalformedMessage(ValueError):
+    pass
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: list[int]
+    requires_grad: bool
+    compression: str
+
+
+def encode(key: str, value: Any, compress: str = "none") -> Bytes:
+    """Copies the tensors, so the caller may change them afterwards, and a view never sends its whole storage."""
+    skeleton, tensors = flatten(value)
+    entries, arrays = [], []
+    for tensor in tensors:
+        if dtype_name(tensor.dtype) not in _DTYPES or tensor.layout != torch.strided or tensor.dim() > MAX_AXES:
+            raise StagewiseError(
+                f"a tensor of {tensor.dtype}, {tensor.layout} and {tensor.dim()} axes cannot pass between workers. "
+                "Make it a dense tensor of an ordinary type, or cut elsewhere."
+            )
+        plain = tensor.detach()
+        method = compression.method_for(plain, compress)
+        entries.append(_Entry(dtype_name(tensor.dtype), list(tensor.shape), tensor.requires_grad, method))
+        arrays += compression.compress(plain, method)
+    header = json.dumps([key, skeleton, entries], separators=(",", ":")).encode()
+    starts, size = _place(len(header), [array.nbytes for array in arrays])
+    if len(header) > MAX_HEADER_BYTES or size > MAX_MESSAGE_BYTES:
+        raise StagewiseError(
+            f"a message of {in_bytes(size)} is over the limit of 8 GiB of tensors and 4 MiB of other values. "
+            "Raise trainer.microbatches, or cut elsewhere."
+        )
+    message = np.empty(size, np.uint8)
+    view = message.data
+    end = _PREFIX.size + len(header)
+    view[:end] = _PREFIX.pack(b"SW", VERSION, len(header)) + header
+    for start, array in zip(starts, arrays, strict=True):
+        view[end:start] = bytes(start - end)  # padding must not leak old memory
+        _array(message, start, array.dtype, array.numel()).view(array.shape).copy_(array)
+        end = start + array.nbytes
+    return message
+
+
+def decode(message: Bytes) -> tuple[str, Any]:
+    """The tensors share the message's memory. All sizes are checked against it before any is made."""
+    try:
+        key, skeleton, entries, header_bytes = _read_header(message)
+        layouts = [
+            compression.layout(entry.compression, _DTYPES[entry.dtype], math.prod(entry.shape)) for entry in entries
+        ]
+        starts, size = _place(header_bytes, [dtype.itemsize * count for parts in layouts for dtype, count in parts])
+        if size != len(message):
+            raise ValueError(f"it has {len(message)} bytes but describes {size}")
+        remaining = iter(starts)
+        tensors = []
+        for entry, parts in zip(entries, layouts, strict=True):
+            arrays = [_array(message, next(remaining), dtype, count) for dtype, count in parts]
+            flat = compression.expand(arrays, entry.compression, _DTYPES[entry.dtype])
+            tensors.append(flat.view(entry.shape).detach().requires_grad_(entry.requires_grad))
+        return key, unflatten(skeleton, tensors)
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
+        raise MalformedMessage(f"a malformed message arrived: {str(error)[:200]}") from None
+
+
+def _read_header(message: Bytes) -> tuple[str, Any, list[_Entry], int]:
+    magic, version, length = _PREFIX.unpack_from(message.data)
+    if (magic, version) != (b"SW", VERSION):
+        raise ValueError(f"it is not in stagewise's format {VERSION}")
+    if length > min(MAX_HEADER_BYTES, len(message) - _PREFIX.size):
+        raise ValueError("its header is too long")
+    key, skeleton, listed = json.loads(message[_PREFIX.size : _PREFIX.size + length].tobytes().decode())
+    entries = [_Entry(*entry) for entry in listed]
+    if type(key) is not str or not all(map(_is_sound, entries)):
+        raise ValueError("its header describes no valid tensors")
+    return key, skeleton, entries, length
+
+
+def _is_sound(entry: _Entry) -> bool:
+    dtype = _DTYPES[entry.dtype]
+    return (
+        type(entry.shape) is list
+        and len(entry.shape) <= MAX_AXES
+        and all(type(size) is int and size >= 0 for size in entry.shape)
+        and math.prod(max(size, 1) for size in entry.shape) <= MAX_MESSAGE_BYTES
+        and type(entry.requires_grad) is bool
+        and (not entry.requires_grad or dtype.is_floating_point or dtype.is_complex)
+        and entry.compression in (("none", "bf16", "int8") if dtype.is_floating_point else ("none",))
+    )
+
+
+def _place(header_bytes: int, sizes: list[int]) -> tuple[list[int], int]:
+    starts, end = [], _PREFIX.size + header_bytes
+    for size in sizes:
+        starts.append(end + -end % _ALIGNMENT)
+        end = starts[-1] + size
+    return starts, end
+
+
+def _array(message: Bytes, start: int, dtype: torch.dtype, count: int) -> torch.Tensor:
+    return torch.frombuffer(message, dtype=dtype, count=count, offset=start) if count else torch.empty(0, dtype=dtype)

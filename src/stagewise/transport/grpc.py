@@ -1,0 +1,73 @@
+"""backend=grpc: a resumable stream with mutual TLS for each link. The lower rank dials, so worker 0 never listens."""
+
+import functools
+import json
+import queue
+
+import numpy as np
+
+from stagewise.errors import Fault
+from stagewise.net import secure
+from stagewise.net.addresses import resolve, show_endpoint
+from stagewise.net.channel import Channel
+from stagewise.net.diagnosis import UNRESOLVED, DialError
+from stagewise.net.tls import Credentials
+from stagewise.transport.codec import Bytes
+from stagewise.transport.link import Link, Site, ThreadedLink
+
+
+def connect(site: Site) -> Link:
+    return GrpcLink(site)
+
+
+class GrpcLink(ThreadedLink):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._credentials = Credentials(site.key)
+        self._channels: list[Channel] = []
+        self._listener: secure.Listener | None = None
+        callers = [peer for peer in site.peers if peer < site.rank]
+        accepted: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+        if callers:
+            self._listener = secure.Listener(self._credentials, secure.worker_name(site.rank), accepted.put)
+            port = self._listener.open([site.address], site.backend.port_range or [0])
+            site.board.post(secure.worker_name(site.rank), json.dumps([site.address, port]).encode())
+        for peer in site.peers:
+            if peer > site.rank:
+                self._attach(peer, self._dial(peer))
+        for _ in callers:
+            channel = accepted.get()
+            self._attach(int(bytes(channel.receive())), channel)
+
+    def _dial(self, peer: int) -> Channel:
+        name = secure.worker_name(peer)
+        own_address = json.loads(self.site.board.read(name))
+        host, port = self.site.gateways.get(peer, own_address)
+        try:
+            address = next(iter(resolve(host)), None)
+            if address is None:
+                raise DialError(UNRESOLVED)
+            channel = secure.dial(address, port, self._credentials, name, self.site.timeouts.heartbeat, busy_peer=True)
+        except DialError as error:
+            fix = (
+                "Set topology.peer_addresses to addresses at which the VMs reach each other."
+                if peer in self.site.gateways
+                else "Set backend.ports to a range that is open between the hosts, as backend.ports=53550-53559."
+            )
+            raise Fault(f"cannot reach worker {peer} at {show_endpoint(host, port)}: {error}. {fix}") from None
+        channel.send(str(self.site.rank).encode())
+        return channel
+
+    def _attach(self, peer: int, channel: Channel) -> None:
+        self._channels.append(channel)
+        self._serve(peer, lambda message: channel.send(message.data), functools.partial(_read, channel))
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+        if self._listener:
+            self._listener.close()
+
+
+def _read(channel: Channel) -> Bytes:
+    return np.frombuffer(channel.receive(), np.uint8)

@@ -1,0 +1,36 @@
+"""A torch.distributed store on top of the run's `Board`. Unlike TCPStore, it opens no port."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from stagewise.transport.link import Board
+
+# torch's C++ side keeps no reference to a Python store.
+_alive: list["BoardStore"] = []
+
+
+class BoardStore(dist.Store):
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+        _alive.append(self)
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.post(key, _as_bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._board.read(key)
+
+    def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> bytes:
+        assert not expected_value, "the board writes each key once"
+        return self._board.post(key, _as_bytes(desired_value))
+
+    def wait(self, keys: Sequence[str], timeout: object = None) -> None:
+        for key in keys:
+            self._board.read(key)
+
+
+def _as_bytes(value: Any) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value)

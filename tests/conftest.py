@@ -1,0 +1,40 @@
+import contextlib
+import sys
+
+import psutil
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support.runs import Command, wait_until  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts commands, and fails the test if one leaves a process behind."""
+    commands = []
+
+    def start(*words, directory=tmp_path, environment=None):
+        commands.append(Command(words, directory, environment))
+        return commands[-1]
+
+    yield start
+    unfinished = [command for command in commands if command.process.poll() is None]
+    try:
+        for command in set(commands) - set(unfinished):
+            wait_until(lambda command=command: not command.family(), 20, "the command's processes to end")
+    finally:
+        for command in commands:
+            for process in command.family():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            command.process.wait()
+            print(command, file=sys.stderr)

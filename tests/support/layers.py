@@ -1,0 +1,116 @@
+"""Layers and losses as users would write them, some of them awkward on purpose."""
+
+import ctypes
+import os
+import random
+import time
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+Pair = namedtuple("Pair", ["left", "right"])
+
+
+class Pack(nn.Module):
+    """Gives every kind of value that may cross a cut."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.unused = nn.Linear(width, width)
+
+    def forward(self, x):
+        h = self.linear(x)
+        extras = {"index": h.argmax(-1), "positive": h > 0, "constant": x.detach().sin(), "nothing": None, 3: "tanh"}
+        return Pair(h, [h, h.T[:, :].T * 2]), extras, self.unused(x), 0.5, torch.empty(0)
+
+
+class Unpack(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.table = nn.Embedding(width, width)
+
+    def forward(self, packed):
+        pair, extras, _, scale, empty = packed
+        assert extras["nothing"] is None and not extras["constant"].requires_grad and empty.numel() == 0
+        assert pair.left is pair.right[0]
+        mixed = pair.left * extras["positive"] + pair.right[1] * scale + self.table(extras["index"])
+        return getattr(torch, extras[3])(mixed + extras["constant"])
+
+
+class Add(nn.Module):
+    def forward(self, *values):
+        return sum(values)
+
+
+class ClassesFirst(nn.Module):
+    def forward(self, x):
+        return x.transpose(1, 2)
+
+
+class Noisy(nn.Module):
+    """Draws from all three random number generators."""
+
+    def forward(self, x):
+        return functional.dropout(x, 0.3, self.training) * (
+            1 + self.training * (random.random() + np.random.rand()) / 9
+        )
+
+
+class DataDependent(nn.Module):
+    """Cannot run on the meta device."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.scale = torch.linspace(1, 2, 3).tolist()[1]
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.linear(x) * (self.scale if x.sum().item() < 1e9 else 0)
+
+
+class Trap(nn.Module):
+    """Misbehaves in its n-th real forward pass."""
+
+    def __init__(self, does, call=1, seconds=0.0):
+        super().__init__()
+        self.does, self.call, self.seconds, self.calls = does, call, seconds, 0
+
+    def forward(self, x):
+        self.calls += not x.is_meta
+        if self.calls != self.call and self.call != 0:
+            return x
+        if self.does == "raise":
+            raise ValueError("the trap has sprung")
+        if self.does == "sleep" and not x.is_meta:
+            time.sleep(self.seconds)
+        if self.does == "hold_the_gil":
+            ctypes.PyDLL(None).sleep(int(self.seconds))
+        if self.does == "crash":
+            ctypes.string_at(0)
+        if self.does == "allocate":
+            torch.empty(1 << 45)
+        return {"nan": x * float("nan"), "object": (x, object())}.get(self.does, x)
+
+
+class Witness(nn.Linear):
+    """Records which process really allocates it."""
+
+    def __init__(self, width, log):
+        super().__init__(width, width)
+        if not self.weight.is_meta:
+            with Path(log).open("a") as stream:
+                stream.write(f"{os.getpid()}\n")
+
+
+def masked_token_loss(output, target):
+    return functional.cross_entropy(output.flatten(0, 1), target.flatten(), ignore_index=-100)
+
+
+def batch_coupled_loss(output, target):
+    """No weighting of micro-batches can give this."""
+    return functional.cross_entropy(output - output.mean(0), target) + output.std(0).mean()
