@@ -8,7 +8,9 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
-from support.runs import Command, wait_until  # noqa: E402
+from support.runs import Command, compose, wait_until  # noqa: E402
+
+import stagewise  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -38,3 +40,19 @@ def start(tmp_path):
                     process.kill()
             command.process.wait()
             print(command, file=sys.stderr)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The run directory of an unbroken run on one local worker."""
+    made = {}
+
+    def reference(*overrides, model=None, data=None):
+        key = repr((overrides, model, data))
+        if key not in made:
+            directory = tmp_path_factory.mktemp("reference")
+            config = compose(directory, *overrides, "partition=single", model=model, data=data)
+            made[key] = stagewise.train(config, directory / "run").run_dir
+        return made[key]
+
+    return reference

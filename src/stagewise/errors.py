@@ -17,9 +17,10 @@ class Fault(StagewiseError):
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or else lists them."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(word), choices, n=1)
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     if nearest:
-        return f"Did you mean '{nearest[0]}'?"
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
     return f"Choose from: {listing(choices)}." if choices else "There are none to choose from."
 
 

@@ -1,5 +1,6 @@
 """Layers and losses as users would write them, some of them awkward on purpose."""
 
+import atexit
 import ctypes
 import os
 import random
@@ -114,3 +115,40 @@ def masked_token_loss(output, target):
 def batch_coupled_loss(output, target):
     """No weighting of micro-batches can give this."""
     return functional.cross_entropy(output - output.mean(0), target) + output.std(0).mean()
+
+
+class Gate(nn.Module):
+    """Holds a run at its n-th forward pass until a file exists, so that a test can act at a known step."""
+
+    def __init__(self, call, file):
+        super().__init__()
+        self.call, self.file, self.calls = call, Path(file), 0
+
+    def forward(self, x):
+        self.calls += self.training and not x.is_meta
+        while self.calls == self.call and not self.file.exists():
+            time.sleep(0.01)
+        return x
+
+
+class Clinger(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        atexit.register(time.sleep, 600)
+
+
+class Glutton(nn.Module):
+    """Joins a memory cgroup, and outgrows it."""
+
+    def __init__(self, group):
+        super().__init__()
+        self.group = Path(group)
+
+    def forward(self, x):
+        (self.group / "cgroup.procs").write_text(str(os.getpid()))
+        return x + torch.ones(200 << 20).sum()
+
+
+class Join(nn.Module):
+    def forward(self, *values):
+        return torch.cat(values, 1)

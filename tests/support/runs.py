@@ -147,3 +147,10 @@ class Command:
             except psutil.Error:
                 continue
         return found
+
+
+def gated(directory, model=None, step=8):
+    """The model, held in the given step of `small_data` until `directory`/open exists. It learns the same."""
+    model = model or small_model()
+    call = sum(2 if number % 5 == 0 else 4 for number in range(1, step)) + 1
+    return {**model, "layers": {**model["layers"], "gate": layer("Gate", call, str(directory / "open"))}}

@@ -18,6 +18,10 @@ from stagewise.net.channel import SocketChannel
 from stagewise.net.connection import Connection
 
 _TAIL_LINES = 12
+# What a crash dump holds besides the user's own frames.
+_NOISE = re.compile(
+    r'^$|^Thread 0x|^Extension modules|File "<string>"|File ".*/(stagewise/[a-z_/]+|torch/.+|threading)\.py'
+)
 
 
 class WorkerProcess:
@@ -61,7 +65,7 @@ class WorkerProcess:
 
     def _copy_output(self, log: int) -> None:
         while output := os.read(log, 1 << 16):
-            self._tail = (self._tail + output)[-4000:]
+            self._tail = (self._tail + output)[-20_000:]
             self._uplink.send("log", rank=self.rank, blob=output)
         os.close(log)
 
@@ -85,10 +89,9 @@ class WorkerProcess:
             if _memory_kills() > self._memory_kills:
                 return f"was killed for using too much memory. {MEMORY_ADVICE} On Slurm, raise topology.memory"
             return "was killed (SIGKILL)"
-        tail = "\n  ".join(self._tail.decode(errors="replace").strip().splitlines()[-_TAIL_LINES:])
-        return (
-            f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        ) + f". Its last output:\n  {tail}"
+        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        lines = [line for line in self._tail.decode(errors="replace").splitlines() if not _NOISE.search(line)]
+        return "\n  ".join([f"{how}. Its last output:", *lines[-_TAIL_LINES:]])
 
 
 def _memory_kills() -> int:

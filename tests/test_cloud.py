@@ -1,0 +1,263 @@
+"""topology=cloud: a laptop behind a home router, and a VM of which one port is open."""
+
+import getpass
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from support.datasets import vectors
+from support.hosts import raised
+from support.needs import need_programs
+from support.oracle import assert_same_run
+from support.runs import (
+    ROOT,
+    TRAIN,
+    arguments,
+    compose,
+    dataset,
+    gated,
+    layer,
+    read_json,
+    small_data,
+    small_model,
+    wait_until,
+    weights,
+)
+
+import stagewise
+from stagewise import StagewiseError
+from stagewise.net.keys import create_key_file
+
+VM = "10.99.0.2"
+
+
+class Cloud:
+    def __init__(self, hosts, start, directory):
+        self.hosts, self._start, self.directory = hosts, start, directory
+        self.home, self.key = directory / "laptop", directory / "key"
+        self.run_dir = self.home / "run"
+        self.home.mkdir()
+        (directory / "vm").mkdir()
+
+    def serve(self, *overrides, environment=None):
+        """The laptop's directory is hidden from the VM."""
+        hide = ["sh", "-c", f'mount -t tmpfs tmpfs {self.home} && exec "$@"', "-"]
+        words = self.hosts.on("vm", *hide, *TRAIN, "action=serve", f"topology.key_file={self.key}", *overrides)
+        server = self._start(*words, directory=self.directory / "vm", environment=environment)
+        wait_until(lambda: "topology=cloud" in server.out or server.process.poll() is not None)
+        return server
+
+    def train(self, *overrides, flags=(), **described):
+        cloud = ["topology=cloud", f"topology.hosts=[{VM}]", f"topology.key_file={self.key}"]
+        words = arguments(self.home, *cloud, *overrides, **described)
+        return self._start(*self.hosts.on("laptop", *TRAIN, *flags, *words), directory=self.home)
+
+
+@pytest.fixture
+def cloud(start, tmp_path):
+    with raised("nat", OPEN="50051,50052,22") as hosts:
+        yield Cloud(hosts, start, tmp_path)
+
+
+def python_of(command):
+    return next(each for each in command.family() if TRAIN[1] in each.cmdline()[:2])
+
+
+def test_a_sweep_of_partitions_with_data_that_the_vm_cannot_read(cloud, reference):
+    server = cloud.serve()
+    assert cloud.key.stat().st_mode & 0o777 == 0o600 and "scp" in server.out
+    torch.save(vectors().tensors, cloud.home / "data.pt")
+    data = small_data(train=dataset("from_file", path=str(cloud.home / "data.pt")))
+    sweep = cloud.train("partition=2way,4way,ushape", "hydra.sweep.dir=sweep", flags=["-m"], data=data).finish()
+    assert sweep.err == "" and sweep.out.count("What leaves this machine") == 3 and sweep.out.count("labels: none") == 1
+    for job in "012":
+        assert_same_run(cloud.home / "sweep" / job, reference())
+    assert "layers" in (cloud.home / "sweep" / "1" / "logs" / "worker-3.log").read_text()
+    secret = cloud.key.read_text().strip()[-64:].encode()
+    assert not any(
+        secret in file.read_bytes() for file in cloud.directory.rglob("*") if file.is_file() and file != cloud.key
+    )
+
+
+def test_the_vm_receives_no_input_no_home_weights_and_under_ushape_no_label(cloud):
+    spy = cloud.directory / "received"
+    cloud.serve(environment={"PYTHONPATH": f"{ROOT}/tests/support/spy:{ROOT}/tests", "SPY_FILE": str(spy)})
+    inputs, labels = vectors().tensors
+    cloud.train().finish()
+    received, first = spy.read_bytes(), cloud.home / "first"
+    assert labels[:12].numpy().tobytes() in received  # so the recording does work
+    assert not any(row.numpy().tobytes()[:8] in received for row in inputs)
+
+    spy.unlink()
+    shutil.move(cloud.run_dir, first)
+    cloud.train("partition=ushape", f"trainer.resume={first}", "trainer.steps=30").finish()
+    received = spy.read_bytes()
+    assert not any(row.numpy().tobytes()[:8] in received for row in inputs) and b'"int64"' not in received
+    on_the_vm = read_json(cloud.run_dir, "workers.json")[1]["layers"]
+    for name, tensor in weights(first).items():
+        assert (tensor.numpy().tobytes() in received) == (name.rpartition(".")[0] in on_the_vm), name
+
+
+KNOCK = """
+import contextlib, grpc, os, socket, ssl, sys
+for _ in range(5):
+    with socket.create_connection((sys.argv[1], 50051)) as plain, contextlib.suppress(OSError):
+        plain.sendall(os.urandom(20000))
+        plain.recv(100)
+from stagewise.net.keys import read_key_file
+from stagewise.net.tls import Credentials
+# It trusts the server, so that only the server's own check can turn it away.
+authority, stranger = Credentials(read_key_file(sys.argv[2])).authority, Credentials(b"another key")
+for shown in ((), (stranger.private_key, stranger.certificate)):
+    tls = grpc.ssl_channel_credentials(authority, *shown)
+    channel = grpc.secure_channel(sys.argv[1] + ":50051", tls, [("grpc.ssl_target_name_override", "stagewise")])
+    labels = (("to", "control"), ("session", "s"), ("new", "yes"), ("ping", "1"))
+    try:
+        print(next(channel.stream_stream("/stagewise.v1.Link/Stream")(iter([]), metadata=labels, timeout=20)))
+    except grpc.RpcError as error:
+        print(error.code().name)
+"""
+
+
+def test_strangers_are_refused_and_the_next_job_runs(cloud, start, reference):
+    server = cloud.serve()
+    assert (
+        start(*cloud.hosts.on("laptop", sys.executable, "-c", KNOCK, VM, cloud.key)).finish().out.split()
+        == ["UNAVAILABLE"] * 2
+    )
+    create_key_file(str(cloud.home / "wrong"))
+    assert "Wrong key" in cloud.train("action=doctor", "topology.key_file=wrong").finish(1).err
+    assert "scp" in cloud.train("topology.key_file=absent").finish(1).err
+    assert "job has started" not in server.out and server.err == ""
+
+    (cloud.home / "only_here.py").write_text("from torch.nn import Identity\n")
+    error = (
+        cloud.train("partition.cuts=[norm]", model=small_model(norm={"_target_": "only_here.Identity"})).finish(1).err
+    )
+    assert f"worker 1 on {VM}" in error and "No module named 'only_here'" in error and "copy the file" in error
+    cloud.train().finish()
+    assert_same_run(cloud.run_dir, reference())
+
+
+def test_doctor_tells_a_closed_port_no_server_and_another_version_apart(cloud):
+    (cloud.directory / "sitecustomize.py").write_text("import stagewise.version as v\nv.VERSION = '0.0.1'\n")
+    cloud.serve(environment={"PYTHONPATH": str(cloud.directory)})
+    for port, words in ((50053, "The port is closed"), (50052, "No server runs there"), (50051, "Version mismatch")):
+        assert words in cloud.train("action=doctor", f"topology.port={port}").finish(1).err
+
+
+def test_a_cut_and_a_reset_lose_nothing_and_a_second_job_is_told(cloud, tmp_path, reference):
+    cloud.serve()
+    run = cloud.train("partition=4way", model=gated(tmp_path))
+    run.await_steps(cloud.run_dir, 7)
+    assert "busy with another job" in cloud.train("hydra.run.dir=second", model=gated(tmp_path)).finish(1).err
+    cloud.hosts.shell("home", "ip link set wan down")
+    (tmp_path / "open").touch()
+    reset = "add table ip r; add chain ip r f { type filter hook forward priority 0; }; add rule ip r f meta l4proto tcp reject with tcp reset"
+    time.sleep(8)
+    cloud.hosts.shell("home", f"nft '{reset}'; ip link set wan up")
+    time.sleep(2)
+    cloud.hosts.shell("home", "nft delete table ip r")
+    assert run.finish().err == "" and read_json(cloud.run_dir, "summary.json")["restarts"] == 0
+    assert_same_run(cloud.run_dir, reference())
+
+
+def test_a_run_waits_for_a_server_that_was_killed(cloud, tmp_path, reference):
+    server = cloud.serve()
+    run = cloud.train("trainer.checkpoint_every=3", "timeouts.heartbeat=4", model=gated(tmp_path))
+    run.await_steps(cloud.run_dir, 7)
+    wait_until((cloud.run_dir / "checkpoints" / "step-00000006").exists)
+    python_of(server).kill()
+    wait_until(lambda: "Waiting up to" in run.out)
+    (tmp_path / "open").touch()
+    cloud.serve()
+    assert "Starting from step 6" in run.finish().out
+    assert_same_run(cloud.run_dir, reference())
+
+
+def test_the_vm_frees_its_workers_when_the_laptop_is_gone(cloud, tmp_path):
+    server = cloud.serve()
+    run = cloud.train("timeouts.heartbeat=3", model=gated(tmp_path))
+    run.await_steps(cloud.run_dir, 7)
+    with_worker = len(server.family())
+    python_of(run).kill()
+    wait_until(lambda: "workers are freed" in server.out)
+    assert len(server.family()) == with_worker - 1
+    python_of(server).send_signal(signal.SIGINT)
+    server.finish()
+
+
+def test_two_servers_one_of_them_through_ssh(cloud, start, tmp_path, reference):
+    need_programs("ssh", "sshd", "ssh-keygen")
+    identity = tmp_path / "identity"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", identity], check=True)
+    cloud.hosts.shell("vm", "mkdir -p /run/sshd")
+    settings = [f"-oAuthorizedKeysFile={identity}.pub", "-oStrictModes=no", "-oPidFile=none", "-oUsePAM=yes"]
+    start(*cloud.hosts.on("vm", shutil.which("sshd"), "-D", "-f", "/dev/null", "-h", identity, *settings))
+    cloud.serve("interface=loopback", "topology.port=6000")
+    cloud.serve("topology.port=50052")
+    wait_until(lambda: 22 in dict(map(reversed, cloud.hosts.listening("vm"))))
+    trust = ["-F/dev/null", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-i", identity]
+    start(*cloud.hosts.on("laptop", "ssh", *trust, "-N", "-L", "50051:localhost:6000", f"{getpass.getuser()}@{VM}"))
+    wait_until(lambda: cloud.hosts.listening("laptop"))
+    hosts = [f"topology.hosts=[localhost,{VM}:50052]", "topology.peer_addresses=[localhost:6000,10.88.0.2:50052]"]
+    cloud.train("partition=4way", *hosts).finish()
+    assert [worker["host"] for worker in read_json(cloud.run_dir, "workers.json")][1:] == ["localhost"] * 2 + [
+        f"{VM}:50052"
+    ]
+    assert_same_run(cloud.run_dir, reference())
+
+
+def dial_nobody(tmp_path, config):
+    """What is sent is decided before the VM is dialled."""
+    create_key_file(config.topology.key_file)
+    with pytest.raises(StagewiseError) as refusal:
+        stagewise.train(config, tmp_path / "run")
+    return str(refusal.value)
+
+
+def nowhere(tmp_path):
+    return ["topology=cloud", "topology.hosts=[127.0.0.1:1]", f"topology.key_file={tmp_path}/key"]
+
+
+RESHAPED = {"layers": {"fold": layer("Unflatten", 1, [2, 4]), "flat": layer("Flatten"), **small_model()["layers"]}}
+SKIP = small_model(head=layer("Linear", 16, 8), add=layer("Add", _inputs_=["head", "input"]))
+JOINED = {
+    "layers": {
+        "first": layer("Linear", 8, 8),
+        "join": layer("Join", _inputs_=["first", "input"]),
+        "head": layer("Linear", 16, 4),
+    }
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "words"),
+    [
+        (RESHAPED, ["partition.cuts=[first]"], "raw input.*'flat'.*topology.allow_raw_input=true"),
+        (SKIP, [], "raw input.*'input'"),
+        (JOINED, ["partition.cuts=[head]"], "raw input.*'join'"),
+        (SKIP, ["partition=ushape"], "No server"),
+        (RESHAPED, ["partition.cuts=[first]", "topology.allow_raw_input=true"], "No server"),
+        (
+            {**small_model(), "tie": [["block.0.weight", "block.4.weight"]]},
+            ["partition.cuts=[block.2]"],
+            "tied.*ushape",
+        ),
+    ],
+)
+def test_what_may_leave(tmp_path, model, overrides, words):
+    assert re.search(words, dial_nobody(tmp_path, compose(tmp_path, *nowhere(tmp_path), *overrides, model=model)))
+
+
+def test_language_modelling_warns_that_labels_are_the_data(tmp_path, capfd):
+    dial_nobody(tmp_path, stagewise.compose(nowhere(tmp_path)))
+    shown = capfd.readouterr()
+    assert "float32[2, 64, 64]" in shown.out and "270 kB a step" in shown.out and "labels are the data" in shown.err
+    dial_nobody(tmp_path, stagewise.compose([*nowhere(tmp_path), "partition=ushape"]))
+    assert "labels are the data" not in capfd.readouterr().err

@@ -1,0 +1,71 @@
+import itertools
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stagewise.planning.partition import balance, connect, cut
+from stagewise.planning.plan import Edge, Layer
+from stagewise.planning.schedule import BACKWARD, FORWARD, Action, schedule
+
+
+@st.composite
+def placements(draw, most=6):
+    workers = [0]
+    for _ in range(draw(st.integers(0, most - 1))):
+        workers.append(draw(st.integers(0, max(workers) + 1)))
+    return tuple(workers)
+
+
+@given(placements(4), st.lists(st.integers(0, 50), min_size=4, max_size=9))
+def test_balance_is_as_good_as_trying_every_cut(workers, costs):
+    def busiest(cuts):
+        bounds = itertools.pairwise([0, *cuts, len(costs)])
+        return max(sum(costs[a:b]) * Counter(workers)[worker] for worker, (a, b) in zip(workers, bounds, strict=True))
+
+    cuts = balance(costs, workers)
+    every = list(itertools.combinations(range(1, len(costs)), len(workers) - 1))
+    assert tuple(cuts) in every
+    assert busiest(cuts) == min(map(busiest, every))
+
+
+def test_a_skip_goes_straight_to_the_next_stage_that_reads_it():
+    reads = {"a": ["input"], "b": ["a"], "c": ["b"], "d": ["c", "a", "input"]}
+    layers = [Layer(name, tuple(inputs), (name,)) for name, inputs in reads.items()]
+    assert connect(layers, cut(layers, [1, 2, 3], [0, 1, 2, 3])) == (
+        Edge(0, 1, ("a",)),
+        Edge(0, 3, ("input",)),
+        Edge(1, 2, ("b",)),
+        Edge(1, 3, ("a",)),
+        Edge(2, 3, ("c",)),
+    )
+
+
+def play(actions, stages):
+    """Runs each worker until it would block. Returns what was done, in order."""
+    queues, done = [list(own) for own in actions], []
+    while ready := [own for own in queues if own and set(needs(own[0], stages)) <= set(done)]:
+        done += [own.pop(0) for own in ready]
+    return done
+
+
+def needs(action, stages):
+    kind, stage, microbatch = action
+    if kind == FORWARD:
+        return [Action(FORWARD, earlier, microbatch) for earlier in range(stage)]
+    return [Action(FORWARD, stage, microbatch), *(Action(BACKWARD, s, microbatch) for s in range(stage + 1, stages))]
+
+
+@given(st.sampled_from(["1f1b", "gpipe"]), placements(), st.integers(1, 9), st.none() | st.integers(1, 10))
+def test_schedules_do_everything_once_without_deadlock(kind, workers, microbatches, in_flight):
+    actions = schedule(kind, workers, microbatches, in_flight)
+    everything = itertools.product((FORWARD, BACKWARD), range(len(workers)), range(microbatches))
+    assert sorted(play(actions, len(workers))) == sorted(everything)
+    assert all(workers[action.stage] == worker for worker, own in enumerate(actions) for action in own)
+
+
+@given(st.integers(1, 6), st.integers(1, 12))
+def test_1f1b_fills_the_pipeline_and_holds_no_more(stages, microbatches):
+    for stage, own in enumerate(schedule("1f1b", tuple(range(stages)), microbatches)):
+        held = itertools.accumulate(1 if action.kind == FORWARD else -1 for action in own)
+        assert max(held) == min(stages - stage, microbatches)

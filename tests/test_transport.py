@@ -1,0 +1,130 @@
+"""The contract of every backend, and the resumable session under gRPC."""
+
+import itertools
+import multiprocessing
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.link_worker import keep_contract
+from support.runs import compose, losses, read_json, wait_until
+
+import stagewise
+from stagewise import StagewiseError
+from stagewise.config.spec import make_spec
+from stagewise.net.channel import ChannelClosed
+from stagewise.net.connection import unpack
+from stagewise.net.keys import create_key_file, read_key_file
+from stagewise.net.session import CHUNK, CHUNK_BYTES, HEADER, WINDOW_CHUNKS, Session
+
+
+@pytest.mark.parametrize("backend", ["rpc", "gloo", "grpc"])
+def test_contract(tmp_path, backend):
+    spec = make_spec(stagewise.compose([f"backend={backend}"]))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    ends = [context.Process(target=keep_contract, args=(rank, spec, tmp_path), daemon=True) for rank in range(3)]
+    for end in ends:
+        end.start()
+    try:
+        wait_until(lambda: all(end.exitcode == 0 for end in ends) or any(end.exitcode for end in ends))
+        assert [end.exitcode for end in ends] == [0, 0, 0]
+    finally:
+        for end in ends:
+            end.kill()
+
+
+@pytest.mark.parametrize(
+    ("backend", "method", "ratio"), [("rpc", "bf16", 0.6), ("gloo", "int8", 0.4), ("grpc", "int8", 0.4)]
+)
+def test_compression_shrinks_both_directions(tmp_path, backend, method, ratio):
+    def run(name, *overrides):
+        base = ["model.depth=2", "trainer.steps=3", "trainer.microbatches=2", "data.val=null", f"backend={backend}"]
+        stagewise.train(stagewise.compose([*base, *overrides]), tmp_path / name)
+        return [worker["bytes_sent"] for worker in read_json(tmp_path / name, "summary.json")["workers"]]
+
+    plain, small = run("plain"), run("small", f"backend.compression={method}")
+    assert all(after < ratio * before for before, after in zip(plain, small, strict=True))
+    assert losses(tmp_path / "small") == pytest.approx(losses(tmp_path / "plain"), abs=0.02)
+
+
+def test_too_few_ports_are_explained(tmp_path):
+    config = compose(tmp_path, "backend=grpc", "backend.ports=19731", "partition.stages=3")
+    with pytest.raises(StagewiseError, match=r"cannot listen on port 19731.*backend\.ports"):
+        stagewise.train(config, tmp_path / "run")
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, CHUNK_BYTES, CHUNK_BYTES + 1, 3 * CHUNK_BYTES]), min_size=1, max_size=5),
+    st.lists(st.tuples(st.integers(0, 6), st.integers(0, 3), st.booleans()), max_size=5),
+)
+def test_broken_connections_lose_and_repeat_nothing(sizes, connections):
+    sender, receiver = Session(None, 0), Session(None, 0)
+    messages = [bytes([number]) * size for number, size in enumerate(sizes)]
+    for message in messages:
+        sender.send(message)
+    for delivered, lost, answered in [*connections, (20, 0, True)]:
+        for frame in list(itertools.islice(sender.new_connection(), delivered + lost))[:delivered]:
+            receiver.accept(frame)
+        if answered:
+            sender.accept(next(receiver.new_connection()))
+    receiver.end(ChannelClosed())
+    assert [receiver.receive() for _ in messages] == messages
+    with pytest.raises(ChannelClosed):
+        receiver.receive()
+
+
+def test_a_sender_waits_for_acknowledgements():
+    sender, receiver = Session(None, 0), Session(None, 0)
+    sending = threading.Thread(target=sender.send, args=(bytes(CHUNK_BYTES * (WINDOW_CHUNKS + 1)),), daemon=True)
+    sending.start()
+    chunks = (frame for frame in sender.new_connection() if frame[0] == CHUNK)
+    for frame in itertools.islice(chunks, WINDOW_CHUNKS):
+        receiver.accept(frame)
+    assert sending.is_alive()
+    sender.accept(next(receiver.new_connection()))
+    receiver.accept(next(chunks))
+    assert len(receiver.receive()) == CHUNK_BYTES * (WINDOW_CHUNKS + 1)
+
+
+def test_an_oversized_message_ends_the_session():
+    session = Session(None, 0)
+    session.accept(HEADER.pack(CHUNK, 0, 0, 1 << 60) + bytes(CHUNK_BYTES))
+    with pytest.raises(ChannelClosed, match="over the limit"):
+        session.receive()
+
+
+small = st.integers(0, 3)
+
+
+@given(
+    st.lists(
+        st.binary(max_size=40)
+        | st.builds(lambda *f: HEADER.pack(*f[:4]) + f[4], small, small, small, small, st.binary(max_size=3))
+    )
+)
+def test_fuzzed_frames_and_control_messages(frames):
+    session = Session(None, 0)
+    for frame in frames:
+        session.accept(frame)
+        with pytest.raises(ChannelClosed):
+            unpack(frame)
+    session.end(ChannelClosed())
+    with pytest.raises(ChannelClosed):
+        for _ in range(len(frames) + 1):
+            assert len(session.receive()) <= 3
+
+
+def test_a_key_file_survives_editors_but_not_truncation(tmp_path):
+    file = tmp_path / "key"
+    assert create_key_file(str(file)) and not create_key_file(str(file))
+    assert file.stat().st_mode & 0o777 == 0o600
+    key, text = read_key_file(str(file)), file.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        assert read_key_file(str(file)) == key
+    file.write_text(text[:-5])
+    with pytest.raises(StagewiseError, match="not a whole stagewise key") as refusal:
+        read_key_file(str(file))
+    assert text[20:40] not in str(refusal.value)
