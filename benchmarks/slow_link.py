@@ -1,4 +1,6 @@
-"""topology=cloud on a link of 20 ms each way and 20 Mbit/s, beside a local run. Needs root, vde-switch and vde-wirefilter.
+"""topology=cloud on a link of 20 ms each way and 20 Mbit/s, beside a local run.
+
+Needs root, vde-switch and vde-wirefilter.
 
 python benchmarks/slow_link.py [throughput|loss]
 """

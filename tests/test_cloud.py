@@ -158,7 +158,8 @@ def test_a_cut_and_a_reset_lose_nothing_and_a_second_job_is_told(cloud, tmp_path
     assert "busy with another job" in cloud.train("hydra.run.dir=second", model=gated(tmp_path)).finish(1).err
     cloud.hosts.shell("home", "ip link set wan down")
     (tmp_path / "open").touch()
-    reset = "add table ip r; add chain ip r f { type filter hook forward priority 0; }; add rule ip r f meta l4proto tcp reject with tcp reset"
+    reset = "add table ip r; add chain ip r f { type filter hook forward priority 0; }; "
+    reset += "add rule ip r f meta l4proto tcp reject with tcp reset"
     time.sleep(8)
     cloud.hosts.shell("home", f"nft '{reset}'; ip link set wan up")
     time.sleep(2)

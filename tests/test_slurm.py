@@ -55,7 +55,8 @@ def test_from_the_login_node_resuming_a_local_run(login, tmp_path, reference):
     job = login(*train(tmp_path, "partition=4way", f"trainer.resume={first}", "topology.time=10", "topology.queue=cpu"))
     assert job.finish().err == ""
     assert all(words in job.out for words in ("Submitted job", "RUNNING", "step 20/20", "Completed"))
-    assert hosts(run := the_run(tmp_path)) == NODES
+    run = the_run(tmp_path)
+    assert hosts(run) == NODES
     assert losses(run) == pytest.approx(losses(reference())[7:], abs=1e-5)
     assert weights(run).keys() == weights(reference()).keys()
 
@@ -74,7 +75,8 @@ def test_from_the_login_node_resuming_a_local_run(login, tmp_path, reference):
 )
 def test_every_way_in(login, tmp_path, reference, launcher, overrides, expected):
     login(*launcher.split(), shlex.join(train(tmp_path, *overrides))).finish()
-    assert hosts(run := the_run(tmp_path)) == expected
+    run = the_run(tmp_path)
+    assert hosts(run) == expected
     assert_same_run(run, reference())
     if "-c2" in launcher:
         assert "2 threads" in (run / "logs" / "worker-1.log").read_text()

@@ -132,11 +132,10 @@ def _explain(
         for (source, target), cause in list(failures.items())[:6]
     ]
     backend = fleet.job.spec.backend
-    set_by_user = [seat for seat in seats.values() if "=" in seat.reason]
+    involved = dict.fromkeys(fleet.host_of(rank) for pair in failures for rank in pair)
+    set_by_user = [f"{seats[host].reason} on {host.name}" for host in involved if "=" in seats[host].reason]
     if set_by_user:
-        lines.append(
-            f"The interface comes from {set_by_user[0].reason}; if that is wrong, drop it or use interface.subnet."
-        )
+        lines.append(f"The interface comes from {listing(set_by_user, most=4)}. Drop what is wrong of that.")
     if backend.ports:
         lines.append(f"Check that backend.ports={backend.ports} is open between the hosts.")
     elif not set_by_user or diagnosis.FILTERED in failures.values():
