@@ -12,6 +12,7 @@ defaults:
   - optimizer: adamw
   - lr_scheduler: constant
   - trainer: default
+  - experiment: null
   - override hydra/help: stagewise
   - override hydra/job_logging: none
 

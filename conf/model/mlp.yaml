@@ -16,5 +16,5 @@ layers:  # first, hidden.0 ... hidden.5, head
   head:
     _target_: torch.nn.Linear
     in_features: ${model.width}
-    out_features: ${from_data:outputs}
+    out_features: ${from_data:head_outputs}
 loss: {_target_: stagewise.models.loss.SupervisedLoss}  # cross-entropy for classes, squared error for numbers

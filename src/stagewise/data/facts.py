@@ -22,9 +22,14 @@ class DataFacts:
         self._finders: dict[str, tuple[Callable[[], int | None], str]] = {
             "features": (self._features, "one tensor of numbers"),
             "channels": (self._channels, "images, as channels x height x width"),
-            "length": (self._length, "sequences of token ids, as data=python_docs has"),
-            "vocabulary": (self._vocabulary, "sequences of token ids, as data=python_docs has"),
+            "image_height": (lambda: self._image_side(2), "images, as channels x height x width"),
+            "image_width": (lambda: self._image_side(3), "images, as channels x height x width"),
+            "length": (self._length, "sequences of token ids, as data=text has"),
+            "vocabulary": (self._vocabulary, "sequences of token ids, as data=text has"),
             "outputs": (self._outputs, "a class or numbers as the target"),
+            "head_outputs": (self._head_outputs, "one class, or some numbers, as each sample's target"),
+            "pixel_outputs": (self._pixel_outputs, "images with a class or numbers for each pixel as the target"),
+            "pixel_classes": (self._pixel_classes, "images with a class or numbers for each pixel as the target"),
         }
 
     def look_up(self, name: str, key: str, optional: bool) -> Any:
@@ -37,16 +42,28 @@ class DataFacts:
             needs = self._finders[name][1] if name in self._finders else f"the fact '{name}'"
             raise StagewiseError(
                 f"The model does not fit the data: {key} needs {needs}, but a batch has input "
-                f"{describe(self._batch.input)} and target {describe(self._batch.target)}. Choose another model."
+                f"{describe(self._batch.input)} and target {describe(self._batch.target)}. {self._advice()}"
             )
         return self.known[name]
+
+    def _advice(self) -> str:
+        if self._has_tokens():
+            return "Of the shipped models, model=gpt_tiny fits this data."
+        if self._pixel_classes() is not None:
+            return "Of the shipped models, model=unet fits this data."
+        if self._features() and self._has_flat_target():
+            return f"Of the shipped models, model={'convnet' if self._channels() else 'mlp'} fits this data."
+        return "Choose another model."
 
     def _features(self) -> int | None:
         return self._batch.input[0].numel() if isinstance(self._batch.input, Tensor) else None
 
     def _channels(self) -> int | None:
+        return self._image_side(1)
+
+    def _image_side(self, axis: int) -> int | None:
         images = self._batch.input
-        return images.shape[1] if isinstance(images, Tensor) and images.dim() == 4 else None
+        return images.shape[axis] if isinstance(images, Tensor) and images.dim() == 4 else None
 
     def _has_tokens(self) -> bool:
         tokens, target = self._batch.input, self._batch.target
@@ -69,6 +86,30 @@ class DataFacts:
         if hasattr(self._dataset, "classes"):
             return len(self._dataset.classes)
         return 1 + self._largest(lambda batch: batch.target.max())
+
+    def _has_flat_target(self) -> bool:
+        target = self._batch.target
+        return target is None or (isinstance(target, Tensor) and (target.is_floating_point() or target[0].numel() == 1))
+
+    def _head_outputs(self) -> int | None:
+        """`outputs`, for a model that ends in one vector a sample or a token."""
+        return self.look_up("outputs", "", optional=True) if self._has_flat_target() or self._has_tokens() else None
+
+    def _pixel_classes(self) -> bool | None:
+        """True where each pixel has a class, and False where it has numbers."""
+        target = self._batch.target
+        if not self._channels() or not isinstance(target, Tensor) or target.dim() not in (3, 4):
+            return None
+        if target.shape[-2:] != self._batch.input.shape[2:]:
+            return None
+        if target.is_floating_point():
+            return False
+        return True if target.dim() == 3 or target.shape[1] == 1 else None
+
+    def _pixel_outputs(self) -> int | None:
+        if (has_classes := self._pixel_classes()) is None:
+            return None
+        return self.look_up("outputs", "", optional=True) if has_classes else self._batch.target[0, ..., 0, 0].numel()
 
     def _largest(self, measure: Callable[[Batch], Any]) -> int:
         if self._loader.batches_per_epoch is None:

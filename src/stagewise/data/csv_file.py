@@ -1,0 +1,209 @@
+"""`data=csv`: a row a sample, with one column as the target."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from stagewise.data.files import spool_array
+from stagewise.data.holdout import Holdout
+from stagewise.data.pretrained_input import Processor, require_task
+from stagewise.data.samples import Array, Columns, Samples, checked, class_columns, own_fitted, rounded
+from stagewise.data.table import Table, header_key, read_table
+from stagewise.data.table_columns import (
+    Column,
+    Vectors,
+    fit_categories,
+    fit_scaling,
+    guess_kind,
+    guess_task,
+    read_codes,
+)
+from stagewise.data.table_numbers import Numbers, first
+from stagewise.errors import StagewiseError, listing
+
+_NO_LABEL = "Fill it in, or remove the row."
+_NO_CLASS = ("na", "n/a", "#n/a", "nan", "null", "?")
+
+
+def csv_file(
+    path: str,
+    split: str = "train",
+    target: str | None = None,
+    task: str = "auto",
+    ignore: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    text: Sequence[str] = (),
+    missing: str = "refuse",
+    unseen: str = "refuse",
+    delimiter: str | None = None,
+    decimal: str = "auto",
+    encoding: str | None = None,
+    val_path: str | None = None,
+    val_fraction: float = 0.1,
+    seed: int = 0,
+    fitted: Mapping[str, Any] | None = None,
+    processor: Processor | None = None,
+) -> Samples:
+    """conf/data/csv.yaml explains the arguments."""
+    require_task(processor, "text_classification")
+    task = checked(Literal["auto", "class", "number"], task, "data.task")
+    holdout = Holdout(split, path, val_path, val_fraction, seed)
+    saved = own_fitted(fitted, "csv")
+    if saved and target is not None and header_key(target) != header_key(saved["target"]["name"]):
+        raise StagewiseError(
+            f"data.target={target}, but the model was trained for '{saved['target']['name']}'. Drop data.target."
+        )
+    expected = [column["name"] for column in (*saved["columns"], saved["target"])] if saved else [str(target)]
+    table = read_table(holdout.path, checked(str | None, delimiter, "data.delimiter"), encoding, expected)
+    rows, record = holdout.choose(len(table), [table.file], saved)
+    reader = _ColumnReader(table, decimal, missing, unseen)
+    if saved:
+        goal, columns = saved["target"], saved["columns"]
+    else:
+        goal = _choose_target(table, reader.numbers, target, task, processor is not None)
+        named = {"ignore": ignore, "categorical": categorical, "text": text}
+        columns = _choose_inputs(table, reader.numbers, goal, named, processor is not None)
+    inputs = [reader.input(column, rows) for column in columns]
+    targets = None if split == "predict" else reader.target(goal, rows)
+    vectors = Vectors(columns, inputs)
+
+    def read(rows: Array) -> tuple[Any, ...]:
+        x = [inputs[0][row].as_py() for row in rows.tolist()] if processor else torch.from_numpy(vectors(rows))
+        return (x,) if targets is None else (x, _target_batch(goal, targets[rows]))
+
+    classes = goal.get("categories")
+    learned = {"kind": "csv", "split": record, "target": goal, "columns": columns}
+    return Samples(
+        rows,
+        read,
+        facts={"outputs": len(classes) if classes else 1},
+        fitted={**learned, "classes": classes} if classes else learned,
+        decode=functools.partial(_decode, goal),
+        encode=processor.encode_texts if processor else None,
+    )
+
+
+def _choose_target(table: Table, numbers: Numbers, target: str | None, task: str, is_pretrained: bool) -> Column:
+    if target is None:
+        raise StagewiseError(
+            f"data.target is not set. Add data.target=COLUMN; {table.file} has {listing(table.names.values())}."
+        )
+    key = table.find(target, "data.target names")
+    name = table.names[key]
+    if task == "number" and is_pretrained:
+        raise StagewiseError("The model does not fit the data: it classifies texts, but data.task=number.")
+    if task == "number" or (task == "auto" and not is_pretrained and guess_task(table, numbers, key) == "number"):
+        return {"name": name, "kind": "number"}
+    _refuse_unlabelled(table, key)
+    twin_advice = "keep them apart with data.task=class." if task == "auto" else None
+    classes = fit_categories(table, key, "For amounts, set data.task=number.", twin_advice)
+    if task == "auto" and (blank := next((each for each in classes if each.lower() in _NO_CLASS), None)):
+        place = table.place(key, pc.index(table.columns[key], blank).as_py())
+        raise StagewiseError(f"{place} looks like a missing target. {_NO_LABEL} If it is a class, set data.task=class.")
+    if len(classes) < 2:
+        raise StagewiseError(f"{table.file}, column '{name}' holds only '{classes[0]}'. Choose another data.target.")
+    return {"name": name, "kind": "category", "categories": classes}
+
+
+def _refuse_unlabelled(table: Table, key: str) -> None:
+    cells = table.columns[key]
+    if (row := first(pc.equal(cells, ""))) is not None:
+        raise StagewiseError(f"{table.place(key, row)} leaves the row without a target. {_NO_LABEL}")
+    if (row := first(pc.equal(cells, table.names[key]))) is not None and all(
+        table.columns[other][row].as_py() == name for other, name in table.names.items()
+    ):
+        raise StagewiseError(f"{table.file}, line {table.lines[row]} repeats the header. Remove it.")
+
+
+def _choose_inputs(
+    table: Table, numbers: Numbers, goal: Column, named: Mapping[str, Sequence[str]], is_pretrained: bool
+) -> list[Column]:
+    told = {header_key(goal["name"]): "target"}
+    for option, names in named.items():
+        for name in checked(tuple[str, ...], names, f"data.{option}"):
+            if told.setdefault(key := table.find(name, f"data.{option} names"), option) != option:
+                raise StagewiseError(f"'{name}' is in both data.{told[key]} and data.{option}. Take it out of one.")
+    keys = [key for key in table.names if told.get(key) not in ("target", "ignore")]
+    if not keys:
+        raise StagewiseError(f"{table.file} has no column left as input. Check data.ignore and data.delimiter.")
+    if is_pretrained:
+        keys = [key for key in keys if told.get(key) == "text"] or keys
+        if len(keys) > 1:
+            raise StagewiseError(
+                f"the model reads one column of text, but {table.file} offers "
+                f"{listing(table.names[key] for key in keys)}. Choose one with data.text=COLUMN."
+            )
+        return [{"name": table.names[keys[0]], "kind": "text"}]
+    columns = []
+    for key in keys:
+        name = table.names[key]
+        if name in table.unnamed and key not in told:
+            raise StagewiseError(
+                f"{table.file}: {name} has no name in the header, as a saved row index has none. "
+                f"Name it, or leave it out with data.ignore=[{name}]."
+            )
+        kind = {"categorical": "category", "text": "text"}.get(told.get(key, "")) or guess_kind(table, numbers, key)
+        column: Column = {"name": name, "kind": kind}
+        if kind == "category":
+            twin_advice = None if key in told else f"keep them apart with {_naming('categorical', name)}."
+            column["categories"] = fit_categories(table, key, "Name it in data.text or data.ignore.", twin_advice)
+        columns.append(column)
+    return columns
+
+
+def _naming(option: str, name: str) -> str:
+    return f"data.{option}=[{name}]" if name.isidentifier() and name.isascii() else f"\"data.{option}=['{name}']\""
+
+
+class _ColumnReader:
+    """Gives a column's values for the whole table. Numbers that have no scaling yet get it from `rows`."""
+
+    def __init__(self, table: Table, decimal: str, missing: str, unseen: str) -> None:
+        self._table = table
+        self.numbers = Numbers(table, checked(Literal["auto", "point", "comma"], decimal, "data.decimal"))
+        self._refuses_missing = checked(Literal["refuse", "mean"], missing, "data.missing") == "refuse"
+        self._refuses_unseen = checked(Literal["refuse", "zeros"], unseen, "data.unseen") == "refuse"
+
+    def input(self, column: Column, rows: Array) -> Any:
+        name = column["name"]
+        key = self._table.find(name, "the model was trained with")
+        if column["kind"] == "text":
+            return self._table.columns[key]
+        if column["kind"] == "category":
+            advice = "Mend it, or let such values through with data.unseen=zeros." if self._refuses_unseen else None
+            return read_codes(self._table, key, column["categories"], advice)
+        other_kinds = f", or set {_naming('categorical', name)} or {_naming('ignore', name)}"
+        if_missing = "Fill it in, or use the column's mean with data.missing=mean." if self._refuses_missing else None
+        return self._scaled(column, key, rows, f"Mend it{'' if 'mean' in column else other_kinds}.", if_missing)
+
+    def target(self, column: Column, rows: Array) -> Array:
+        key = self._table.find(column["name"], "holds the targets (only action=predict does without)")
+        if column["kind"] == "number":
+            return self._scaled(column, key, rows, "Mend it, or set data.task=class.", _NO_LABEL)
+        return read_codes(self._table, key, column["categories"], "Mend it, or train anew on data that has it.")
+
+    def _scaled(self, column: Column, key: str, rows: Array, advice: str, if_missing: str | None) -> Array:
+        values = spool_array(self.numbers.read(key, advice, if_missing), np.float64)
+        if "mean" not in column:
+            column.update(fit_scaling(values[rows]))
+        return values
+
+
+def _target_batch(goal: Column, values: Array) -> Tensor:
+    if goal["kind"] == "category":
+        return torch.from_numpy(values).long()
+    return torch.from_numpy((values - goal["mean"]) / goal["scale"]).float().unsqueeze(1)
+
+
+def _decode(goal: Column, output: Any) -> Columns:
+    if goal["kind"] == "category":
+        return class_columns(goal["name"], goal["categories"], output)
+    if not isinstance(output, Tensor) or output.numel() != len(output):
+        return {}
+    scaled = np.array(rounded(output.float().numpy()))
+    return {goal["name"]: [float(f"{value:.12g}") for value in scaled * goal["scale"] + goal["mean"]]}

@@ -1,0 +1,77 @@
+"""The seeded validation split. It is saved with the run, so that evaluation never scores rows that were trained on."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from stagewise.config.typed import Bounds
+from stagewise.data.samples import Array, checked
+from stagewise.errors import StagewiseError, counted
+from stagewise.seeding import derive_seed
+
+_FINGERPRINT_BYTES = 1 << 20
+
+
+class Holdout:
+    """Says which path a split reads, and which of its rows."""
+
+    def __init__(self, split: str, path: object, val_path: object, fraction: float, seed: int) -> None:
+        self.split: str = checked(Literal["train", "val", "predict"], split, "split")
+        self._fraction: float = checked(Annotated[float, Bounds(0, 0.9)], fraction, "data.val_fraction")
+        self._seed = seed
+        self.has_own_val = val_path is not None
+        key, chosen = ("data.val_path", val_path) if split == "val" and self.has_own_val else ("data.path", path)
+        self.path = Path(str(chosen)).expanduser()
+        if not str(chosen) or not (self.path.is_file() or self.path.is_dir()):
+            raise StagewiseError(f"{key}={chosen}: there is no such file or folder (looked from {Path.cwd()}).")
+
+    def choose(self, count: int, files: Sequence[Path], fitted: Mapping[str, Any]) -> tuple[Array, dict[str, Any]]:
+        """This split's rows out of `count`, and the record of the split to keep under `fitted["split"]`."""
+        now = {
+            "seed": self._seed,
+            "fraction": 0 if self.has_own_val else self._fraction,
+            "path": str(self.path.resolve()),
+            "fingerprint": _fingerprint(files),
+        }
+        if self.split == "train":
+            return np.flatnonzero(~self._held_out(count, now)), now
+        then = fitted.get("split", now)
+        if self.split == "predict" or self.has_own_val:
+            return np.arange(count), then
+        if then["fingerprint"] != now["fingerprint"]:
+            if then["path"] == now["path"]:
+                raise StagewiseError(
+                    f"{self.path} has changed since training, so its held-out part is no longer known. "
+                    f"To evaluate on all of it, add data.val_path={self.path}."
+                )
+            return np.arange(count), then
+        if not then["fraction"]:
+            raise StagewiseError(
+                f"no part of {self.path} is held out from training. Set data.val_path, "
+                "or train with data.val_fraction above 0, or with data.val=null for no validation."
+            )
+        return np.flatnonzero(self._held_out(count, then)), then
+
+    def _held_out(self, count: int, record: Mapping[str, Any]) -> Array:
+        held = np.zeros(count, bool)
+        if record["fraction"]:
+            if count < 2:
+                raise StagewiseError(
+                    f"{self.path} gives {counted(count, 'sample')}, too few to hold some out. Add data, "
+                    "or set data.val_fraction=0 data.val=null."
+                )
+            held[: min(count - 1, max(1, round(count * record["fraction"])))] = True
+            # RandomState, because its stream is the same in every numpy release.
+            np.random.RandomState(derive_seed(record["seed"], "holdout")).shuffle(held)
+        return held
+
+
+def _fingerprint(files: Sequence[Path]) -> str:
+    """Knows the same data under another name, without reading all of it."""
+    digest = hashlib.sha256(repr([file.stat().st_size for file in files]).encode())
+    with files[0].open("rb") as stream:
+        digest.update(stream.read(_FINGERPRINT_BYTES))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,149 @@
+"""`data=image_folder`: a folder of images for each class."""
+
+import contextlib
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from stagewise.config.typed import Bounds
+from stagewise.data.files import files_under, is_clutter
+from stagewise.data.holdout import Holdout
+from stagewise.data.pretrained_input import Processor, require_task
+from stagewise.data.samples import Array, Columns, Samples, checked, class_columns, natural_order, own_fitted
+from stagewise.errors import StagewiseError, listing
+
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".xmp", ".aae", "readme", "license")
+_SPLIT_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test", "testing")}
+
+
+def image_folder(
+    path: str,
+    split: str = "train",
+    size: int = 64,
+    channels: int = 3,
+    val_path: str | None = None,
+    val_fraction: float = 0.1,
+    seed: int = 0,
+    fitted: Mapping[str, Any] | None = None,
+    processor: Processor | None = None,
+) -> Samples:
+    """Only the names are held; an image is decoded when its batch is made."""
+    require_task(processor, "image_classification")
+    if type(channels) is not int or channels not in (1, 3):
+        raise StagewiseError(f"data.channels={channels} is not allowed. Give 3 for colour or 1 for grey.")
+    holdout = Holdout(split, path, val_path, val_fraction, seed)
+    learned = {
+        "kind": "image_folder",
+        "size": checked(Annotated[int, Bounds(1, 4096)], size, "data.size"),
+        "channels": channels,
+        **own_fitted(fitted, "image_folder"),
+    }
+    root = _root(holdout)
+    files = [holdout.path] if holdout.path.is_file() else _images(root)
+    labels = None if split == "predict" else _labels(root, files, learned)
+    rows, learned["split"] = holdout.choose(len(files), files, learned)
+    for row in rows:
+        with _opened(files[row]):
+            pass  # a file that is no image should stop the run now, not in the middle of an epoch
+
+    def read(rows: Array) -> tuple[Any, ...]:
+        images = [load_image(files[row], None if processor else learned["size"]) for row in rows]
+        inputs = images if processor else [_tensor(image, learned["size"], learned["channels"]) for image in images]
+        return (inputs,) if labels is None else (inputs, labels[rows])
+
+    names = (str(files[row].relative_to(root)) for row in rows)
+
+    def decode(output: Any) -> Columns:
+        """Batches come in order, each once."""
+        columns = class_columns("class", learned.get("classes", ()), output)
+        return {"file": [next(names) for _ in columns["class"]], **columns} if columns else {}
+
+    facts = {"outputs": len(learned["classes"])} if "classes" in learned else {}
+    return Samples(rows, read, facts, learned, decode, processor.encode_images if processor else None)
+
+
+def _root(holdout: Holdout) -> Path:
+    """The folder itself, or its train/ or val/ where it is laid out so."""
+    if not holdout.path.is_dir():
+        if holdout.split == "predict":
+            return holdout.path.parent
+        raise StagewiseError(f"{holdout.path} is a file. Give a folder that holds a folder for each class.")
+    inside = {entry.name.lower(): entry for entry in holdout.path.iterdir() if entry.is_dir()}
+    train, val = ([inside[name] for name in names if name in inside] for names in _SPLIT_FOLDERS.values())
+    # "train" may be a class, beside "bus" and "car".
+    is_a_split = train and any(entry.is_dir() and not is_clutter(entry.name) for entry in train[0].iterdir())
+    if holdout.split == "predict" or not is_a_split:
+        return holdout.path
+    holdout.has_own_val |= bool(val)
+    return val[0] if val and holdout.split == "val" else train[0]
+
+
+def _images(root: Path) -> list[Path]:
+    files = [file for file in files_under(root) if not file.name.lower().endswith(_NOTES)]
+    if not files:
+        raise StagewiseError(f"{root} holds no images. Lay it out as {root}/CLASS/picture.jpg.")
+    return files
+
+
+def _labels(root: Path, files: list[Path], learned: dict[str, Any]) -> Tensor:
+    """Fits `learned["classes"]` if they are not known yet."""
+    depth = len(root.parts)
+    if loose := next((file for file in files if len(file.parts) == depth + 1), None):
+        raise StagewiseError(f"{loose} is in no class's folder. Move it to {root}/CLASS/, or away.")
+    names = [unicodedata.normalize("NFC", file.parts[depth]) for file in files]
+    if "classes" not in learned:
+        learned["classes"] = sorted(set(names), key=natural_order)
+        filled = {file.parts[depth] for file in files}
+        for entry in root.iterdir():
+            if entry.is_dir() and entry.name not in filled and not is_clutter(entry.name):
+                raise StagewiseError(f"{entry} holds no images. Add some, or remove the folder.")
+        if len(learned["classes"]) < 2:
+            raise StagewiseError(
+                f"{root} has only one class, '{names[0]}'. Give the folder that holds a folder for each class."
+            )
+    places = {name: place for place, name in enumerate(learned["classes"])}
+    if unknown := next((name for name in names if name not in places), None):
+        raise StagewiseError(
+            f"{root / unknown} is not a class that the model was trained with ({listing(places, 8)}). "
+            "Rename the folder or move it away."
+        )
+    return torch.tensor([places[name] for name in names])
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            yield image
+    except Image.UnidentifiedImageError:
+        raise StagewiseError(f"{file} is not an image ({listing(_FORMATS)}). Convert it or move it away.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise StagewiseError(f"{file} cannot be read: {str(error).rstrip('.')}. Replace it or move it away.") from None
+
+
+def load_image(file: Path, needed_size: int | None = None) -> Image.Image:
+    """As a viewer shows it: upright, in RGB, on white where it is transparent."""
+    with _opened(file) as stored:
+        if needed_size:
+            stored.draft(None, (2 * needed_size, 2 * needed_size))  # a large JPEG decodes much faster at a part size
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
+            values = np.asarray(image) / (1 if image.mode == "F" else 65535)
+            if not 0 <= values.min() <= values.max() <= 1:
+                raise ValueError("its pixels are neither 8 or 16 bits, nor floats from 0 to 1")
+            image = Image.fromarray((values * 255).round().astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def _tensor(image: Image.Image, size: int, channels: int) -> Tensor:
+    resized = image.convert("RGB" if channels == 3 else "L").resize((size, size), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(resized).reshape(size, size, channels)).permute(2, 0, 1) / 255

@@ -1,0 +1,207 @@
+"""`data=npz`: NumPy arrays with a sample on each row."""
+
+import functools
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+from torch import Tensor
+
+from stagewise.data.files import spool, stamp
+from stagewise.data.holdout import Holdout
+from stagewise.data.samples import Array, Samples, checked, class_columns, natural_order, own_fitted
+from stagewise.errors import StagewiseError, listing
+
+_SUFFIXES = {"train": ("", "_train"), "val": ("_val", "_valid", "_test"), "predict": ("", "_test", "_val", "_train")}
+_PIECE_BYTES = 1 << 23
+_MOST_CLASSES = 1_000_000
+_IGNORED = -100
+_UNREADABLE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+def npz(
+    path: str,
+    split: str = "train",
+    input: str = "x",
+    target: str = "y",
+    task: str = "auto",
+    images: bool | None = None,
+    val_path: str | None = None,
+    val_fraction: float = 0.1,
+    seed: int = 0,
+    fitted: Mapping[str, Any] | None = None,
+) -> Samples:
+    """conf/data/npz.yaml explains the arguments."""
+    task = checked(Literal["auto", "class", "number"], task, "data.task")
+    holdout = Holdout(split, path, val_path, val_fraction, seed)
+    file, saved = holdout.path, own_fitted(fitted, "npz")
+    members = _members(file)
+    held = [suffix for suffix in _SUFFIXES["val"] if f"{input}{suffix}".lower() in members]
+    holdout.has_own_val |= bool(held)
+    suffixes = (*held, *_SUFFIXES["train"]) if split == "val" else _SUFFIXES[split]
+    suffix = next((suffix for suffix in suffixes if f"{input}{suffix}".lower() in members), "")
+    x = _array(file, members, f"{input}{suffix}", "data.input")
+    if x.dtype.kind not in "biuf":
+        raise StagewiseError(f"{file}: '{input}{suffix}' holds {x.dtype}, not numbers. For text, use data=csv.")
+    y = None if split == "predict" else _array(file, members, f"{target}{suffix}", "data.target")
+    if y is not None and len(x) != len(y):
+        raise StagewiseError(
+            f"{file}: '{input}{suffix}' has {len(x):,} samples, but '{target}{suffix}' has {len(y):,}. "
+            "Put the samples on the first axis of both."
+        )
+    rows, record = holdout.choose(len(x), [file], saved)
+    learned = {**(saved or _fit(file, x, y, task, checked(bool | None, images, "data.images"))), "split": record}
+    if not learned["tokens"] and list(x.shape[1:]) != learned["shape"] and not learned["images"]:
+        raise StagewiseError(
+            f"{file}: a sample has the shape {list(x.shape[1:])}, but the model was trained with {learned['shape']}."
+        )
+    if y is not None:
+        y = _checked_targets(file, y, learned)
+
+    def read(rows: Array) -> tuple[Tensor, ...]:
+        inputs = _inputs(x[rows], learned)
+        return (inputs,) if y is None else (inputs, _targets(y[rows], learned))
+
+    facts = {"outputs": learned["outputs"]} if learned.get("outputs") else {}
+    decode = functools.partial(class_columns, "class", learned["classes"]) if "classes" in learned else None
+    return Samples(rows, read, {**facts, "vocabulary": learned["tokens"] or None}, learned, decode)
+
+
+def _members(file: Path) -> dict[str, str]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+    except _UNREADABLE as error:
+        raise StagewiseError(f"{file} cannot be read: {error}. Save it with numpy.savez(file, x=x, y=y).") from None
+
+
+def _array(file: Path, members: Mapping[str, str], name: str, key: str) -> Array:
+    if name.lower() not in members:
+        found = listing(member.removesuffix(".npy") for member in members.values()) or "none"
+        raise StagewiseError(f"{file} has no array '{name}'. Its arrays are: {found}. Name one with {key}=NAME.")
+    return _unpack(file, members[name.lower()], stamp([file]))
+
+
+@functools.lru_cache(maxsize=2)
+def _unpack(file: Path, member: str, _: object) -> Array:
+    """numpy.load cannot map what is inside an archive, so the array is streamed to a file that can be mapped."""
+    where = f"{file}: '{member.removesuffix('.npy')}'"
+    try:
+        with zipfile.ZipFile(file) as archive, archive.open(member) as stream:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+            shape, is_fortran, dtype = read_header(stream)
+            if dtype.kind not in "biufUS":
+                raise StagewiseError(
+                    f"{where} holds {dtype}, not numbers or strings (objects are never unpickled). "
+                    "Convert it with .astype(float) or .astype(str); pad samples to one shape."
+                )
+            if not shape or 0 in shape:
+                raise StagewiseError(f"{where} has the shape {list(shape)}, so it holds no samples.")
+            buffer = spool(lambda out: shutil.copyfileobj(stream, out))
+        array = np.frombuffer(buffer, dtype).reshape(shape, order="F" if is_fortran else "C")
+    except _UNREADABLE as error:
+        raise StagewiseError(f"{where} cannot be read: {error}. Save the file again.") from None
+    for start, piece in _pieces(array) if dtype.kind == "f" else ():
+        if len(bad := np.argwhere(~(np.abs(piece) <= np.finfo(np.float32).max))):
+            raise StagewiseError(
+                f"{where}, sample {start + bad[0][0]}, holds {piece[tuple(bad[0])]}. Mend or remove the sample."
+            )
+    return array
+
+
+def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
+    step = max(1, _PIECE_BYTES // array[:1].nbytes)
+    return ((start, array[start : start + step]) for start in range(0, len(array), step))
+
+
+def _fit(file: Path, x: Array, y: Array | None, task: str, images: bool | None) -> dict[str, Any]:
+    if images and x.ndim not in (3, 4):
+        raise StagewiseError(f"data.images=true, but a sample in {file} has the shape {list(x.shape[1:])}.")
+    if images is None:
+        images = x.ndim == 4 or (x.ndim == 3 and x.dtype == np.uint8)
+    learned: dict[str, Any] = {"kind": "npz", "shape": list(x.shape[1:]), "images": images, "tokens": 0}
+    if y is None:
+        return learned
+    learned["task"] = task if task != "auto" else "number" if y.dtype.kind == "f" else "class"
+    if learned["task"] == "number":
+        return learned
+    if y.size == len(y):
+        values = np.unique(y)
+        if len(values) > _MOST_CLASSES or (task == "auto" and len(values) > max(20, len(y) // 2)):
+            raise StagewiseError(
+                f"{file}: the target has {len(values):,} different values in {len(y):,} samples. For amounts, set "
+                f"data.task=number; for classes (up to {_MOST_CLASSES:,}), data.task=class."
+            )
+        classes = sorted(map(_name, values), key=natural_order)
+        return {**learned, "classes": classes, "outputs": len(classes)}
+    if y.dtype.kind not in "biu" or y.max() >= _MOST_CLASSES:
+        raise StagewiseError(
+            f"{file}: a target of the shape {list(y.shape[1:])} must hold class indices below {_MOST_CLASSES:,}, as "
+            "integers. For amounts, set data.task=number."
+        )
+    learned["outputs"] = int(y.max()) + 1
+    if x.ndim == 2 and x.shape == y.shape and x.dtype.kind in "iu":
+        if x.min() < 0 or x.max() >= _MOST_CLASSES:
+            raise StagewiseError(f"{file}: token ids go from 0 to {_MOST_CLASSES - 1:,}, not {x.min()} to {x.max()}.")
+        learned["tokens"] = learned["outputs"] = max(learned["outputs"], int(x.max()) + 1)
+    return learned
+
+
+def _name(value: Any) -> str:
+    item = value.item()
+    if isinstance(item, bytes):
+        return item.decode(errors="backslashreplace")
+    return str(int(item) if isinstance(item, float) and item.is_integer() else item)
+
+
+def _checked_targets(file: Path, y: Array, learned: Mapping[str, Any]) -> Array:
+    """Class names become indices."""
+    if "classes" in learned and y.size == len(y):
+        places = {name: place for place, name in enumerate(learned["classes"])}
+        values, inverse = np.unique(y.reshape(-1), return_inverse=True)
+        codes = np.array([places.get(_name(value), -1) for value in values])[inverse]
+        if codes.min() < 0:
+            raise StagewiseError(
+                f"{file}, sample {codes.argmin()}: the class '{_name(values[inverse[codes.argmin()]])}' is not among "
+                f"those that the model was trained with ({listing(places, 8)})."
+            )
+        return codes
+    if y.dtype.kind in "US":
+        raise StagewiseError(f"{file}: the target holds strings, which cannot be amounts. Set data.task=class.")
+    for start, piece in _pieces(y) if learned.get("task") == "class" else ():
+        whole = piece.astype(np.int64)
+        if len(bad := np.argwhere(((whole < 0) & (whole != _IGNORED)) | (whole >= learned["outputs"]))):
+            raise StagewiseError(
+                f"{file}, sample {start + bad[0][0]}: the target holds {whole[tuple(bad[0])]}. Class indices go from "
+                f"0 to {learned['outputs'] - 1}, and {_IGNORED} marks a place to ignore."
+            )
+    return y
+
+
+def _inputs(x: Array, learned: Mapping[str, Any]) -> Tensor:
+    if learned["tokens"]:
+        return torch.from_numpy(x.astype(np.int64))
+    values = torch.from_numpy(x.astype(np.float32))
+    if not learned["images"]:
+        return values.unsqueeze(1) if x.ndim == 1 else values
+    return _channels_first(values.unsqueeze(1) if x.ndim == 3 else values) / (255 if x.dtype == np.uint8 else 1)
+
+
+def _targets(y: Array, learned: Mapping[str, Any]) -> Tensor:
+    if learned.get("task") == "class":
+        indices = torch.from_numpy(y.astype(np.int64))
+        return indices.squeeze(3) if y.ndim == 4 else indices
+    values = torch.from_numpy(y.astype(np.float32))
+    if learned["images"] and y.ndim == 4:
+        return _channels_first(values)
+    return values.unsqueeze(1) if y.ndim == 1 else values
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    return images.permute(0, 3, 1, 2) if images.shape[3] <= 4 < images.shape[1] else images

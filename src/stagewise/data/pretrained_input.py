@@ -1,0 +1,36 @@
+"""What the file formats ask of a pretrained model's tokenizer or image processor."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from stagewise.errors import StagewiseError
+
+_TASKS = {
+    "causal_lm": ("predicts the next token", "text"),
+    "text_classification": ("classifies texts", "csv"),
+    "image_classification": ("classifies images", "image_folder"),
+}
+
+
+class Processor(Protocol):
+    @property
+    def task(self) -> str: ...
+
+    @property
+    def max_length(self) -> int: ...
+
+    def tokenize(self, text: str) -> list[int]: ...
+
+    def encode_texts(self, texts: list[str]) -> dict[str, Tensor]: ...
+
+    def encode_images(self, images: list[Any]) -> dict[str, Tensor]: ...
+
+
+def require_task(processor: Processor | None, task: str) -> None:
+    if processor is not None and processor.task != task:
+        (does, fitting), (needed, chosen) = _TASKS[processor.task], _TASKS[task]
+        raise StagewiseError(
+            f"The model does not fit the data: it {does} ({processor.task}), but data={chosen} is for a model "
+            f"that {needed} ({task}). Use data={fitting}, or another model."
+        )

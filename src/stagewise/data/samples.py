@@ -1,0 +1,77 @@
+"""The dataset that every file format becomes, and the wording of its predictions."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+
+from stagewise.config.typed import convert
+
+Array = NDArray[Any]
+Columns = dict[str, list[Any]]
+
+
+class Samples(Dataset[tuple[Any, ...]]):
+    """Some rows of a source. `read(rows)` gives their inputs and, where they are known, their targets.
+
+    `encode` makes one batch of a list of inputs that are no tensors yet, as texts are.
+    """
+
+    def __init__(
+        self,
+        rows: Array,
+        read: Callable[[Array], Sequence[Any]],
+        facts: dict[str, Any],
+        fitted: dict[str, Any],
+        decode: Callable[[Any], Columns] | None = None,
+        encode: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        self.rows, self.facts, self.fitted = rows, facts, fitted
+        self._read, self._encode = read, encode or default_collate
+        if decode:
+            self.decode = decode
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[Any, ...]]:
+        return list(zip(*self._read(self.rows[indices]), strict=True))
+
+    def collate(self, samples: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        inputs, *targets = map(list, zip(*samples, strict=True))
+        return self._encode(inputs), *map(default_collate, targets)
+
+
+def own_fitted(fitted: Mapping[str, Any] | None, kind: str) -> dict[str, Any]:
+    """What another kind of data left with a model's weights says nothing about this one."""
+    return dict(fitted) if fitted and fitted.get("kind") == kind else {}
+
+
+def class_columns(name: str, classes: Sequence[str], output: Any) -> Columns:
+    scores = output.get("logits") if isinstance(output, Mapping) else output
+    if not isinstance(scores, Tensor) or scores.shape[1:] != (len(classes),):
+        return {}
+    probabilities, chosen = scores.float().softmax(1).max(1)
+    return {name: [classes[index] for index in chosen.tolist()], "probability": rounded(probabilities.numpy())}
+
+
+def rounded(numbers: Array) -> list[float]:
+    """Without the digits that a float32 model does not have."""
+    return [float(f"{number:.7g}") for number in np.ravel(numbers)]
+
+
+def natural_order(name: str) -> tuple[int, int, str]:
+    """Whole numbers by value, so that the class '10' has the index 10; then the rest by spelling."""
+    return (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,18}", name) else (1, 0, name)
+
+
+def checked(kind: Any, value: object, key: str) -> Any:
+    """An option of a file format, refused in the same words as any other config key."""
+    return convert(kind, value, key)

@@ -1,0 +1,150 @@
+"""Decides what a table's columns are, fits their scaling and categories, and turns rows into vectors.
+
+What is fitted to a column is a plain dict, since it is saved with the run: name, kind, and what that kind needs.
+"""
+
+import itertools
+import re
+import unicodedata
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stagewise.data.files import spool_array
+from stagewise.data.samples import Array, natural_order
+from stagewise.data.table import Table, header_key
+from stagewise.data.table_numbers import Numbers, first
+from stagewise.errors import StagewiseError, listing
+
+Column = dict[str, Any]
+MOST_CATEGORIES = 10_000
+_MOST_GUESSED_CATEGORIES = 1000
+_FEW = 20
+_TEXT_FEATURES = 1024
+_WORD = re.compile(r"\w+")
+
+
+def distinct(cells: Any, most: int) -> set[str] | None:
+    """None if there are more than `most`; it stops there, so that a column of prose is never held in memory."""
+    found: set[str] = set()
+    for chunk in cells.chunks:
+        found.update(pc.unique(chunk).to_pylist())
+        if len(found) > most:
+            return None
+    return found
+
+
+def label(cell: str) -> str:
+    """One spelling for what is the same value: macOS decomposes accents, and pandas writes 1 as 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFC", cell))
+
+
+def guess_kind(table: Table, numbers: Numbers, key: str) -> str:
+    if numbers.is_numeric(key):
+        return "number"
+    values = distinct(table.columns[key], _MOST_GUESSED_CATEGORIES)
+    if values is None:
+        return "text"
+    is_prose = sum(len(value.split()) for value in values) >= 4 * len(values)
+    rarely_repeats = 2 * len(values) > len(table)
+    return (
+        "text" if (rarely_repeats and is_prose) or (len(values) > _FEW and (rarely_repeats or is_prose)) else "category"
+    )
+
+
+def guess_task(table: Table, numbers: Numbers, key: str) -> str:
+    if not numbers.is_numeric(key):
+        return "class"
+    values = distinct(table.columns[key], MOST_CATEGORIES)
+    labels = {label(value) for value in values or ()}
+    if not labels or not all(re.fullmatch(r"[-+]?\d{1,18}", value) for value in labels):
+        return "number"
+    wholes = sorted(set(map(int, labels)))
+    counts_up = wholes[0] in (0, 1) and wholes[-1] - wholes[0] == len(wholes) - 1
+    repeats = 2 * len(wholes) <= len(table)
+    if len(wholes) <= 2 or (counts_up and repeats and len(wholes) <= _FEW):
+        return "class"
+    if len(wholes) > _FEW and not (counts_up and repeats):
+        return "number"
+    raise StagewiseError(
+        f"{table.file}, column '{table.names[key]}': the whole numbers {listing(wholes, 8)} could be classes or "
+        "amounts. Say which with data.task=class or data.task=number."
+    )
+
+
+def fit_categories(table: Table, key: str, advice: str, twin_advice: str | None) -> list[str]:
+    """With `twin_advice`, values that differ only in how they were typed are refused."""
+    values = distinct(table.columns[key], MOST_CATEGORIES)
+    if values is None:
+        raise StagewiseError(
+            f"{table.file}, column '{table.names[key]}' has over {MOST_CATEGORIES:,} different values. {advice}"
+        )
+    spellings: dict[str, str] = {}
+    for value in sorted(values) if twin_advice else ():
+        if (other := spellings.setdefault(header_key(label(value)).removesuffix("."), label(value))) != label(value):
+            row = pc.index(table.columns[key], value).as_py()
+            raise StagewiseError(
+                f"{table.place(key, row)} differs from '{other}' only in letter case, spacing or a full stop. "
+                f"Spell them alike, or {twin_advice}"
+            )
+    return sorted(set(map(label, values)), key=natural_order)
+
+
+def read_codes(table: Table, key: str, categories: Sequence[str], unseen_advice: str | None) -> Array:
+    """Each cell's place in `categories`. Others are refused with `unseen_advice`, or are -1 if there is none."""
+    places = {name: place for place, name in enumerate(categories)}
+
+    def code(chunk: Any) -> Array:
+        encoded = pc.dictionary_encode(chunk)
+        return np.array([places.get(label(cell), -1) for cell in encoded.dictionary.to_pylist()])[encoded.indices]
+
+    codes = spool_array(map(code, table.columns[key].chunks), np.int32)
+    if unseen_advice and (row := first(pa.array(codes < 0))) is not None:
+        raise StagewiseError(
+            f"{table.place(key, row)} is not among the values that the model was trained with "
+            f"({listing(categories, 8)}). {unseen_advice}"
+        )
+    return codes
+
+
+def fit_scaling(values: Array) -> dict[str, float]:
+    present = values[~np.isnan(values)]
+    if not len(present) or present.min() == present.max():
+        return {"mean": float(present[0]) if len(present) else 0.0, "scale": 1.0}
+    return {"mean": float(present.mean()), "scale": float(present.std())}
+
+
+def width_of(column: Column) -> int:
+    return {"number": 1, "text": _TEXT_FEATURES}.get(column["kind"]) or len(column["categories"])
+
+
+class Vectors:
+    """Rows as the model's input: scaled numbers, one-hot categories, and hashed bags of words, in column order."""
+
+    def __init__(self, columns: Sequence[Column], values: Sequence[Any]) -> None:
+        *starts, self.width = 0, *itertools.accumulate(map(width_of, columns))
+        self._parts = list(zip(columns, values, starts, strict=True))
+
+    def __call__(self, rows: Array) -> Array:
+        vectors = np.zeros((len(rows), self.width), np.float32)
+        for column, values, start in self._parts:
+            if column["kind"] == "number":
+                vectors[:, start] = (values[rows] - column["mean"]) / column["scale"]
+            elif column["kind"] == "category":
+                codes = values[rows]
+                vectors[codes >= 0, start + codes[codes >= 0]] = 1
+            else:
+                for vector, row in zip(vectors, rows.tolist(), strict=True):
+                    places = _word_places(values[row].as_py())
+                    vector[start + places] = max(1, len(places)) ** -0.5
+        vectors[np.isnan(vectors)] = 0  # a missing number that was let through becomes the mean
+        return vectors
+
+
+def _word_places(text: str) -> Array:
+    words = _WORD.findall(unicodedata.normalize("NFC", text).casefold())
+    return np.fromiter({zlib.crc32(word.encode()) % _TEXT_FEATURES for word in words}, np.int64)
