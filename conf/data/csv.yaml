@@ -3,6 +3,7 @@ path: ???  # the file
 target: null  # the column to learn; needed for training, and remembered afterwards
 task: auto  # class or number: what the target is
 ignore: []  # columns to leave out, as [id]
+numeric: []  # columns to take as numbers, even with leading zeros
 categorical: []  # columns to take as categories, whatever they look like
 text: []  # columns to take as text, whatever they look like
 missing: refuse  # a missing number: refuse, or mean
@@ -19,6 +20,7 @@ train: &source  # what is not held out
   target: ${data.target}
   task: ${data.task}
   ignore: ${data.ignore}
+  numeric: ${data.numeric}
   categorical: ${data.categorical}
   text: ${data.text}
   missing: ${data.missing}

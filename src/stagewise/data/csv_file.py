@@ -26,6 +26,7 @@ from stagewise.data.table_columns import (
 from stagewise.data.table_numbers import Numbers, first
 from stagewise.errors import StagewiseError, listing
 
+_KINDS = {"numeric": "number", "categorical": "category", "text": "text"}
 _NO_LABEL = "Fill it in, or remove the row."
 _NO_CLASS = ("na", "n/a", "#n/a", "nan", "null", "?")
 
@@ -36,6 +37,7 @@ def csv_file(
     target: str | None = None,
     task: str = "auto",
     ignore: Sequence[str] = (),
+    numeric: Sequence[str] = (),
     categorical: Sequence[str] = (),
     text: Sequence[str] = (),
     missing: str = "refuse",
@@ -66,7 +68,7 @@ def csv_file(
         goal, columns = saved["target"], saved["columns"]
     else:
         goal = _choose_target(table, reader.numbers, target, task, processor is not None)
-        named = {"ignore": ignore, "categorical": categorical, "text": text}
+        named = {"ignore": ignore, "numeric": numeric, "categorical": categorical, "text": text}
         columns = _choose_inputs(table, reader.numbers, goal, named, processor is not None)
     inputs = [reader.input(column, rows) for column in columns]
     targets = None if split == "predict" else reader.target(goal, rows)
@@ -147,7 +149,7 @@ def _choose_inputs(
                 f"{table.file}: {name} has no name in the header, as a saved row index has none. "
                 f"Name it, or leave it out with data.ignore=[{name}]."
             )
-        kind = {"categorical": "category", "text": "text"}.get(told.get(key, "")) or guess_kind(table, numbers, key)
+        kind = _KINDS.get(told.get(key, "")) or guess_kind(table, numbers, key)
         column: Column = {"name": name, "kind": kind}
         if kind == "category":
             twin_advice = None if key in told else f"keep them apart with {_naming('categorical', name)}."

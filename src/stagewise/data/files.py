@@ -54,7 +54,7 @@ def stamp(files: Iterable[Path]) -> tuple[object, ...]:
 def open_text(file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
     """Every kind of line end reads as a newline. `advice` is for a file that is no text at all."""
     try:
-        encoding = encoding or _detect_encoding(file)
+        encoding = str(encoding or _detect_encoding(file))
         if codecs.lookup(encoding).name == "utf-8":
             encoding = "utf-8-sig"
         stream = file.open(encoding=encoding)

@@ -45,6 +45,11 @@ def label(cell: str) -> str:
 
 def guess_kind(table: Table, numbers: Numbers, key: str) -> str:
     if numbers.is_numeric(key):
+        if (row := first(pc.match_substring_regex(table.columns[key], r"^0\d+$"))) is not None:
+            raise StagewiseError(
+                f"{table.place(key, row)} starts with a zero, as a code does. Say what the column is: "
+                "name it in data.categorical, data.numeric or data.ignore."
+            )
         return "number"
     values = distinct(table.columns[key], _MOST_GUESSED_CATEGORIES)
     if values is None:
