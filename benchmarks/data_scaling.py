@@ -61,6 +61,8 @@ CASES: dict[str, Callable[[Path, int], None]] = {
 
 def measure(option: str, path: str) -> dict[str, float]:
     """Memory is the peak growth of the process's own pages; those of mapped files the system can take back."""
+    import torch
+
     import stagewise
     from stagewise.config.instantiate import check_imports
     from stagewise.config.spec import make_spec
@@ -68,6 +70,7 @@ def measure(option: str, path: str) -> dict[str, float]:
 
     spec = make_spec(stagewise.compose([f"data={option}", f"data.path={path}", *["data.target=y"] * (option == "csv")]))
     check_imports(spec)
+    torch.set_num_threads(1)
     process, seen = psutil.Process(), []
 
     def note_memory() -> None:

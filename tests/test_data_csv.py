@@ -5,6 +5,7 @@ import io
 import json
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -99,8 +100,16 @@ def test_the_user_settles_an_ambiguous_number(tmp_path, decimal, mean):
 
 
 def test_a_fault_far_into_the_file_has_its_own_line(tmp_path):
-    content = "a,species\n" + "1.5,oak\n2,elm\n" * 60_000 + "oops,oak\n"
-    assert "line 120002, column 'a': 'oops'" in refusal(table, tmp_path, content)
+    content = "a,species\n" + "1.5,oak\n2,elm\n" * 35_000 + "oops,oak\n"
+    assert "line 70002, column 'a': 'oops'" in refusal(table, tmp_path, content)
+
+
+def test_a_wide_table_holds_few_files_open(tmp_path):
+    header = ",".join(f"pixel{number}" for number in range(1200))
+    before = psutil.Process().num_fds()
+    dataset = table(tmp_path, f"{header},species\n{'0,' * 1200}oak\n{'9,' * 1200}elm\n")
+    assert psutil.Process().num_fds() < before + 10
+    assert everything(dataset)[0].tolist() == [[-1] * 1200, [1] * 1200]
 
 
 def test_missing_numbers_become_the_mean_when_asked(tmp_path):
@@ -203,7 +212,7 @@ def test_written_numbers_come_back(tmp_path_factory, values, style, has_decimal_
     cells = [format(value, style) for value in values]
     saved = [cell.translate(str.maketrans(",.", ".,")) for cell in cells] if has_decimal_comma else cells
     file = write(tmp_path_factory.mktemp("t") / "t.csv", "a;b\n" + "".join(f"{cell};x\n" for cell in saved))
-    read = np.concatenate(list(Numbers(read_table(file, None, None, ["b"]), "auto").read("a", "", None)))
+    read = Numbers(read_table(file, None, None, ["b"]), "auto").read("a", "", None)
     assert read.tolist() == [float(cell.replace(",", "")) for cell in cells]
 
 

@@ -1,18 +1,17 @@
 """`data=csv`: a row a sample, with one column as the target."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from stagewise.data.files import spool_array
 from stagewise.data.holdout import Holdout
 from stagewise.data.pretrained_input import Processor, require_task
-from stagewise.data.samples import Array, Columns, Samples, checked, class_columns, own_fitted, rounded
+from stagewise.data.samples import Array, Columns, Samples, checked, class_columns, own_fitted
 from stagewise.data.table import Table, header_key, read_table
 from stagewise.data.table_columns import (
     Column,
@@ -70,12 +69,12 @@ def csv_file(
         goal = _choose_target(table, reader.numbers, target, task, processor is not None)
         named = {"ignore": ignore, "numeric": numeric, "categorical": categorical, "text": text}
         columns = _choose_inputs(table, reader.numbers, goal, named, processor is not None)
-    inputs = [reader.input(column, rows) for column in columns]
+    vectors = Vectors(columns, functools.partial(reader.input, rows=rows), len(table))
+    texts = reader.input(columns[0], rows) if processor else ()
     targets = None if split == "predict" else reader.target(goal, rows)
-    vectors = Vectors(columns, inputs)
 
     def read(rows: Array) -> tuple[Any, ...]:
-        x = [inputs[0][row].as_py() for row in rows.tolist()] if processor else torch.from_numpy(vectors(rows))
+        x = [texts[row].as_py() for row in rows.tolist()] if processor else torch.from_numpy(vectors(rows))
         return (x,) if targets is None else (x, _target_batch(goal, targets[rows]))
 
     classes = goal.get("categories")
@@ -190,7 +189,7 @@ class _ColumnReader:
         return read_codes(self._table, key, column["categories"], "Mend it, or train anew on data that has it.")
 
     def _scaled(self, column: Column, key: str, rows: Array, advice: str, if_missing: str | None) -> Array:
-        values = spool_array(self.numbers.read(key, advice, if_missing), np.float64)
+        values = self.numbers.read(key, advice, if_missing)
         if "mean" not in column:
             column.update(fit_scaling(values[rows]))
         return values
@@ -207,5 +206,6 @@ def _decode(goal: Column, output: Any) -> Columns:
         return class_columns(goal["name"], goal["categories"], output)
     if not isinstance(output, Tensor) or output.numel() != len(output):
         return {}
-    scaled = np.array(rounded(output.float().numpy()))
-    return {goal["name"]: [float(f"{value:.12g}") for value in scaled * goal["scale"] + goal["mean"]]}
+    values = output.double().flatten() * goal["scale"] + goal["mean"]
+    digits = 6 - math.floor(math.log10(goal["scale"]))  # all that a float32 output holds
+    return {goal["name"]: [round(value, digits) for value in values.tolist()]}

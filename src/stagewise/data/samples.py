@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
@@ -59,12 +58,10 @@ def class_columns(name: str, classes: Sequence[str], output: Any) -> Columns:
     if not isinstance(scores, Tensor) or scores.shape[1:] != (len(classes),):
         return {}
     probabilities, chosen = scores.float().softmax(1).max(1)
-    return {name: [classes[index] for index in chosen.tolist()], "probability": rounded(probabilities.numpy())}
-
-
-def rounded(numbers: Array) -> list[float]:
-    """Without the digits that a float32 model does not have."""
-    return [float(f"{number:.7g}") for number in np.ravel(numbers)]
+    return {
+        name: [classes[index] for index in chosen.tolist()],
+        "probability": [round(value, 6) for value in probabilities.tolist()],
+    }
 
 
 def natural_order(name: str) -> tuple[int, int, str]:

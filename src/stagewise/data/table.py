@@ -21,8 +21,9 @@ _DELIMITERS = "\t;,|"  # on a tie, the one that is less likely to be part of a v
 _PREVIEW_LINES = 200
 _MOST_CELL_CHARACTERS = 1 << 24
 _MOST_COLUMNS = 20_000
-_PIECE_CELLS = 200_000
-_PIECE_CHARACTERS = 1 << 22
+_PIECE_ROWS = 4096
+_PIECE_CHARACTERS = 1 << 21
+_SLICE_ROWS = 1 << 16
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 _last_table: dict[object, Any] = {}
@@ -31,6 +32,11 @@ _last_table: dict[object, Any] = {}
 def header_key(name: object) -> str:
     """Headers match whatever their letter case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def slices(cells: Any) -> Iterator[tuple[int, Any]]:
+    """A column in parts that are small enough to copy, each with its first row."""
+    return ((start, cells.slice(start, _SLICE_ROWS)) for start in range(0, len(cells), _SLICE_ROWS))
 
 
 @dataclass(frozen=True)
@@ -160,13 +166,13 @@ def _write(file: Path, header_line: int, header: list[str], rows: Iterator[Row],
 
 def _pieces(rows: Iterator[Row]) -> Iterator[list[Row]]:
     piece: list[Row] = []
-    cells = characters = 0
+    characters = 0
     for row in rows:
         piece.append(row)
-        cells, characters = cells + len(row[1]), characters + sum(map(len, row[1]))
-        if cells > _PIECE_CELLS or characters > _PIECE_CHARACTERS:
+        characters += len(",".join(row[1]))
+        if len(piece) == _PIECE_ROWS or characters > _PIECE_CHARACTERS:
             yield piece
-            piece, cells, characters = [], 0, 0
+            piece, characters = [], 0
     if piece:
         yield piece
 

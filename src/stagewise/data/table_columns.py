@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from stagewise.data.files import spool_array
 from stagewise.data.samples import Array, natural_order
-from stagewise.data.table import Table, header_key
+from stagewise.data.table import Table, header_key, slices
 from stagewise.data.table_numbers import Numbers, first
 from stagewise.errors import StagewiseError, listing
 
@@ -31,8 +31,8 @@ _WORD = re.compile(r"\w+")
 def distinct(cells: Any, most: int) -> set[str] | None:
     """None if there are more than `most`; it stops there, so that a column of prose is never held in memory."""
     found: set[str] = set()
-    for chunk in cells.chunks:
-        found.update(pc.unique(chunk).to_pylist())
+    for _, part in slices(cells):
+        found.update(pc.unique(part).to_pylist())
         if len(found) > most:
             return None
     return found
@@ -103,11 +103,11 @@ def read_codes(table: Table, key: str, categories: Sequence[str], unseen_advice:
     """Each cell's place in `categories`. Others are refused with `unseen_advice`, or are -1 if there is none."""
     places = {name: place for place, name in enumerate(categories)}
 
-    def code(chunk: Any) -> Array:
-        encoded = pc.dictionary_encode(chunk)
+    def code(cells: Any) -> Array:
+        encoded = pc.dictionary_encode(cells.combine_chunks())
         return np.array([places.get(label(cell), -1) for cell in encoded.dictionary.to_pylist()])[encoded.indices]
 
-    codes = spool_array(map(code, table.columns[key].chunks), np.int32)
+    codes = np.concatenate([code(part) for _, part in slices(table.columns[key])])
     if unseen_advice and (row := first(pa.array(codes < 0))) is not None:
         raise StagewiseError(
             f"{table.place(key, row)} is not among the values that the model was trained with "
@@ -130,22 +130,27 @@ def width_of(column: Column) -> int:
 class Vectors:
     """Rows as the model's input: scaled numbers, one-hot categories, and hashed bags of words, in column order."""
 
-    def __init__(self, columns: Sequence[Column], values: Sequence[Any]) -> None:
-        *starts, self.width = 0, *itertools.accumulate(map(width_of, columns))
-        self._parts = list(zip(columns, values, starts, strict=True))
+    def __init__(self, columns: Sequence[Column], read: Callable[[Column], Any], count: int) -> None:
+        """`read` gives a column's `count` numbers, codes or texts."""
+        *starts, self._width = 0, *itertools.accumulate(map(width_of, columns))
+        placed = list(zip(starts, columns, strict=True))
+        self._texts = [(start, read(column)) for start, column in placed if column["kind"] == "text"]
+        numbers, categories = ([each for each in placed if each[1]["kind"] == kind] for kind in ("number", "category"))
+        self._number_places, self._category_places = ([start for start, _ in each] for each in (numbers, categories))
+        # One file for all columns: a mapping each would use up the process's file descriptors.
+        scaled = ((read(column) - column["mean"]) / column["scale"] for _, column in numbers)
+        self._numbers = spool_array(scaled, np.float32).reshape(len(numbers), count)
+        self._codes = spool_array((read(column) for _, column in categories), np.int32).reshape(len(categories), count)
 
     def __call__(self, rows: Array) -> Array:
-        vectors = np.zeros((len(rows), self.width), np.float32)
-        for column, values, start in self._parts:
-            if column["kind"] == "number":
-                vectors[:, start] = (values[rows] - column["mean"]) / column["scale"]
-            elif column["kind"] == "category":
-                codes = values[rows]
-                vectors[codes >= 0, start + codes[codes >= 0]] = 1
-            else:
-                for vector, row in zip(vectors, rows.tolist(), strict=True):
-                    places = _word_places(values[row].as_py())
-                    vector[start + places] = max(1, len(places)) ** -0.5
+        vectors = np.zeros((len(rows), self._width), np.float32)
+        vectors[:, self._number_places] = self._numbers[:, rows].T
+        for start, codes in zip(self._category_places, self._codes[:, rows], strict=True):
+            vectors[codes >= 0, start + codes[codes >= 0]] = 1
+        for start, texts in self._texts:
+            for vector, row in zip(vectors, rows.tolist(), strict=True):
+                places = _word_places(texts[row].as_py())
+                vector[start + places] = max(1, len(places)) ** -0.5
         vectors[np.isnan(vectors)] = 0  # a missing number that was let through becomes the mean
         return vectors
 

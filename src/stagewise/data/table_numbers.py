@@ -1,8 +1,7 @@
 """Reads a table's cells as numbers, with a decimal point or a decimal comma."""
 
+import contextlib
 import functools
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stagewise.data.samples import Array
-from stagewise.data.table import Table
+from stagewise.data.table import Table, slices
 from stagewise.errors import StagewiseError
 
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "."])
@@ -36,6 +35,14 @@ def first(mask: Any) -> int | None:
     return None if row < 0 else row
 
 
+def _parse(cells: Any, style: str) -> Any:
+    if style == "point":
+        with contextlib.suppress(pa.ArrowInvalid):  # most columns need no rewriting, which is slow
+            return pc.cast(cells, pa.float64())
+    plain = pc.replace_substring_regex(cells, rf"{_GROUPING[style]}|^\+", "")
+    return pc.cast(pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-"), pa.float64())
+
+
 class Numbers:
     """`decimal` is point, comma, or auto: then a column's own cells decide, and failing that the other columns."""
 
@@ -51,13 +58,14 @@ class Numbers:
         cells = self._table.columns[key]
         if pc.all(self._matches(key, "point")).as_py():
             return True
-        present = len(cells) - sum(pc.sum(is_missing(chunk), min_count=0).as_py() for chunk in cells.chunks)
+        present = len(cells) - sum(pc.sum(is_missing(part)).as_py() for _, part in slices(cells))
         return 2 * pc.sum(pc.match_substring_regex(cells, _NUMBER_LIKE)).as_py() > present
 
-    def read(self, key: str, advice: str, missing_advice: str | None) -> Iterator[Array]:
-        """In pieces, as float64. A missing value is refused with `missing_advice`, or is NaN if there is none."""
-        style, start = self._style(key), 0
-        for cells, valid in zip(self._table.columns[key].chunks, self._valid_pieces(key, style), strict=True):
+    def read(self, key: str, advice: str, missing_advice: str | None) -> Array:
+        """A missing value is refused with `missing_advice`, or is NaN if there is none."""
+        style, values = self._style(key), np.empty(len(self._table))
+        for start, cells in slices(self._table.columns[key]):
+            valid = self._matches(key, style).slice(start, len(cells))
             if not pc.all(valid).as_py():
                 missing = is_missing(cells)
                 if (row := first(pc.invert(pc.or_(valid, missing)))) is not None:
@@ -66,21 +74,13 @@ class Numbers:
                     )
                 if missing_advice and (row := first(missing)) is not None:
                     raise StagewiseError(f"{self._table.place(key, start + row)} is a missing number. {missing_advice}")
-                cells = pc.if_else(valid, cells, str(math.nan))
-            plain = pc.replace_substring_regex(cells, rf"{_GROUPING[style]}|^\+", "")
-            values = pc.cast(pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-"), pa.float64())
-            if (row := first(pc.greater(pc.abs(values), _LARGEST))) is not None:
-                raise StagewiseError(f"{self._table.place(key, start + row)} is too large for float32. {advice}")
-            yield values.to_numpy()
-            start += len(cells)
+                cells = pc.if_else(valid, cells, "nan")
+            values[start : start + len(cells)] = _parse(cells, style).to_numpy()
+        if len(large := np.flatnonzero(np.abs(values) > _LARGEST)):
+            raise StagewiseError(f"{self._table.place(key, int(large[0]))} is too large for float32. {advice}")
+        return values
 
-    def _valid_pieces(self, key: str, style: str) -> Iterator[Any]:
-        start = 0
-        for cells in self._table.columns[key].chunks:
-            yield self._matches(key, style).slice(start, len(cells)).combine_chunks()
-            start += len(cells)
-
-    def _evidence(self, key: str) -> Any:
+    def _evidence(self, key: str) -> dict[str, int]:
         """For each style that has any, how many cells only it can read."""
         point, comma = self._matches(key, "point"), self._matches(key, "comma")
         counts = {"point": pc.sum(pc.and_not(point, comma)).as_py(), "comma": pc.sum(pc.and_not(comma, point)).as_py()}
