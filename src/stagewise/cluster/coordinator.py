@@ -119,7 +119,9 @@ class _Coordinator:
             raise Interrupted
         if saved := attempt.services.last_saved:
             result.val_loss = saved.manifest["val_loss"]
-            export_weights(saved, self._job.run_dir / "weights")
+            assert self._prepared
+            pretrained = self._prepared["pretrained"]
+            export_weights(saved, self._job.run_dir / "weights", pretrained["copies"], pretrained["texts"])
         result.status = "completed"
 
     def _resume_command(self) -> str | None:

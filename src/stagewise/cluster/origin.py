@@ -40,14 +40,14 @@ class Origin:
         self.description = self._weights.description if self._weights and inherits else {}
 
     def stored_for_workers(self, spec: Spec, plan: Plan, prepared: dict[str, Any]) -> dict[int, dict[str, Stored]]:
-        found: dict[str, Stored] = {}
+        found = {name: Stored(*entry) for name, entry in prepared["pretrained"]["tensors"].items()}
         if self._weights:
             shapes = {name: shape for state in prepared["state"].values() for name, shape in state.items()}
             fix = (
                 "Use the model that it was made with, or load what fits: model.weights=PATH model.partial_weights=true."
             )
             partial = spec.model.partial_weights and not self.checkpoint
-            found = fit_weights(self._weights, shapes, prepared["canonical"], partial, fix)
+            found |= fit_weights(self._weights, shapes, prepared["canonical"], partial, fix)
         moments = index_tensors(self.checkpoint.files(OPTIMIZER)) if self.checkpoint and spec.action == "train" else {}
         stored = {}
         for rank in range(plan.workers):

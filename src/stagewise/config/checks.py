@@ -11,12 +11,29 @@ from stagewise.errors import StagewiseError, counted, listing, suggest
 
 
 def check(spec: Spec) -> None:
-    check_cuts(spec.partition, [layer.name for layer in expand_layers(spec.model.layers)])
+    _check_model(spec)
     _check_placement(spec.partition)
     _check_backend(spec)
     _check_interface(spec)
     _check_topology(spec)
     _check_action(spec)
+
+
+def _check_model(spec: Spec) -> None:
+    model = spec.model
+    sources = [f"model.{key}" for key in ("layers", "module", "name") if getattr(model, key)]
+    if len(sources) > 1:
+        raise StagewiseError(
+            f"{' and '.join(sources)} are both set, but a model has one source. Choose model=huggingface for "
+            "model.name; put model.module in a file of its own, as my_conf/model/mine.yaml, and choose model=mine."
+        )
+    if not model.name and (model.task or model.config):
+        raise StagewiseError("model.task and model.config are for model=huggingface. Choose it, or drop them.")
+    if model.module or model.name:
+        return  # where these can be cut is known only once they are traced
+    if model.keywords or model.output:
+        raise StagewiseError("model.keywords and model.output are for model.module, not model.layers. Drop them.")
+    check_cuts(spec.partition, [layer.name for layer in expand_layers(model.layers)])
 
 
 def check_cuts(partition: PartitionSpec, layers: Sequence[str]) -> None:
@@ -121,7 +138,7 @@ def _check_cloud(spec: Spec) -> None:
 
 def _check_action(spec: Spec) -> None:
     data = spec.data
-    if spec.action in ("evaluate", "predict") and not (spec.model.weights or spec.trainer.resume):
+    if spec.action in ("evaluate", "predict") and not (spec.model.weights or spec.trainer.resume or spec.model.name):
         raise StagewiseError(
             f"action={spec.action} needs a trained model. Add trainer.resume=RUN_DIRECTORY or model.weights=PATH."
         )

@@ -28,5 +28,5 @@ def fill_facts(spec: Spec, look_up: Callable[[str, str, bool], Any]) -> Spec:
             return look_up(name.removesuffix(_OPTIONAL), key, name.endswith(_OPTIONAL))
         return value
 
-    model = type(spec.model)(**fill(dataclasses.asdict(spec.model), "model"))
+    model = type(spec.model)(**fill(vars(spec.model), "model"))
     return dataclasses.replace(spec, model=model, lr_scheduler=fill(spec.lr_scheduler, "lr_scheduler"))

@@ -14,6 +14,16 @@ Node = dict[str, Any]  # {_target_: ..., and its arguments}
 
 
 @dataclass(frozen=True)
+class TracingSpec:
+    """Worker 0 writes this, so that every worker cuts `model.module` alike."""
+
+    sample: dict[str, Any]  # the form of the input
+    bf16: bool
+    cuts: tuple[str, ...]
+    stages: Count
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     layers: dict[str, Node]
     loss: Node
@@ -22,6 +32,13 @@ class ModelSpec:
     freeze: tuple[str, ...]
     weights: str | None
     partial_weights: bool
+    module: Node | None = None
+    keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
+    output: str | None = None
+    name: str | None = None
+    task: Literal["causal_lm", "text_classification", "image_classification"] | None = None
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tracing: TracingSpec | None = None
 
 
 @dataclass(frozen=True)

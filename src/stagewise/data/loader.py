@@ -28,17 +28,22 @@ class Batch:
 
 
 class Loader:
-    """`split` is train, val or predict. `fitted` is what an earlier dataset learned from the data (its `.fitted`)."""
+    """`split` is train, val or predict. `fitted` is what an earlier dataset learned from the data (its `.fitted`).
 
-    def __init__(self, spec: DataSpec, split: str, seed: int, fitted: Mapping[str, Any] | None = None) -> None:
+    `processor` is a pretrained model's tokenizer or image processor.
+    """
+
+    def __init__(
+        self, spec: DataSpec, split: str, seed: int, fitted: Mapping[str, Any] | None = None, processor: Any = None
+    ) -> None:
         self.key = f"data.{split}"
         self.needs_targets = True
         self._spec, self._seed = spec, seed
         self._shuffle = spec.shuffle and split == "train"
         reseed(seed, self.key)
-        self.dataset = instantiate(getattr(spec, split), self.key, fitted=fitted)
+        self.dataset = instantiate(getattr(spec, split), self.key, fitted=fitted, processor=processor)
         self._collate = _Collate(
-            instantiate_callable(spec.collate, "data.collate")
+            instantiate_callable(spec.collate, "data.collate", processor=processor)
             if spec.collate
             else getattr(self.dataset, "collate", default_collate)
         )

@@ -17,6 +17,7 @@ class BuiltLayer:
     module: nn.Module  # holds the layer's parameters and buffers under their names in the whole model
     call: Callable[..., Sequence[Any]]  # from a value for each of layer.inputs to one for each of layer.outputs
     runs_only_its_modules: bool = False  # `call` computes nothing itself
+    hides_batch_norm: bool = False  # `call` runs one, of which `module` holds only the tensors
 
 
 class Blueprint(ABC):
@@ -37,6 +38,10 @@ class Blueprint(ABC):
     @abstractmethod
     def assemble(self, built: Mapping[str, BuiltLayer]) -> nn.Module:
         """The ordinary, unsplit model, from all its built layers."""
+
+    def restore_output(self, output: Any) -> Any:
+        """The last layer's output as the model itself would give it, for the loss."""
+        return output
 
     def canonical(self, parameter: str) -> str:
         return next((group[0] for group in self.ties if parameter in group), parameter)

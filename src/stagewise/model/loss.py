@@ -46,7 +46,8 @@ _MODULE_FOR: dict[Any, Callable[..., nn.Module]] = {
 
 
 class Loss:
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, restore: Callable[[Any], Any] = lambda output: output) -> None:
+        self._restore = restore
         function: Any = instantiate_callable(spec.loss, "model.loss")
         if isinstance(function, functools.partial) and function.func in _MODULE_FOR:
             function = _MODULE_FOR[function.func](**function.keywords)
@@ -89,7 +90,7 @@ class Loss:
 
     def _call(self, function: Callable[..., Any], output: Any, target: Any) -> Tensor:
         try:
-            value = function(output, target)
+            value = function(self._restore(output), target)
         except Exception as error:
             raise StagewiseError(
                 f"model.loss ({self.name}) failed on output {describe(output)} and target {describe(target)}:\n"
@@ -105,7 +106,7 @@ class Loss:
     def accuracy(self, output: Any, target: Any) -> tuple[int, int]:
         """How many class predictions are right, and of how many. (0, 0) where the task has no classes."""
         if hasattr(self._function, "accuracy"):
-            right, total = self._function.accuracy(output, target)
+            right, total = self._function.accuracy(self._restore(output), target)
             return int(right), int(total)
         if not (isinstance(output, Tensor) and isinstance(target, Tensor) and target.dtype == torch.long):
             return 0, 0

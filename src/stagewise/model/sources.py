@@ -1,9 +1,31 @@
 """Picks the blueprint for a model's config."""
 
-from stagewise.config.schema import ModelSpec
+import dataclasses
+from typing import Any
+
+from stagewise.config.schema import ModelSpec, Spec, TracingSpec
+from stagewise.data.microbatches import split
 from stagewise.model.blueprint import Blueprint
+from stagewise.model.existing import ModuleBlueprint
 from stagewise.model.layered import LayeredBlueprint
+from stagewise.model.traced import TracedBlueprint
+from stagewise.model.tracing import Sample
 
 
 def open_blueprint(spec: ModelSpec, seed: int) -> Blueprint:
-    return LayeredBlueprint(spec, seed)
+    if spec.module is None:
+        return LayeredBlueprint(spec, seed)
+    return TracedBlueprint(spec, seed, spec.tracing) if spec.tracing else ModuleBlueprint(spec, seed)
+
+
+def with_tracing(spec: Spec, input: Any, sizes: list[int]) -> Spec:
+    """Adds what each worker needs to cut an existing module as all the others do."""
+    tracing = None
+    if spec.model.module and (spec.partition.stage_count > 1 or str(spec.action) == "plan"):
+        samples, input = sizes[0], split(input, sizes)[0]
+        # BatchNorm needs two samples, and so gets up to three.
+        most = max(samples, -(-spec.data.batch_size // spec.trainer.microbatches), min(3, spec.data.batch_size))
+        sample = dataclasses.asdict(Sample.of(input, samples, most))
+        bf16 = spec.trainer.precision == "bf16"
+        tracing = TracingSpec(sample, bf16, spec.partition.cuts, spec.partition.stage_count)
+    return dataclasses.replace(spec, model=dataclasses.replace(spec.model, tracing=tracing))

@@ -102,7 +102,8 @@ def _survey_state(blueprint: Blueprint, built: BuiltLayer) -> LayerSurvey:
         parameters={key: parameter.numel() for key, (parameter, _) in parameters.items()},
         canonical={alias: key for key, (_, names) in parameters.items() for alias in names},
         trainable=[key for key, (part, names) in parameters.items() if _trains(blueprint, part, names)],
-        has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in built.module.modules()),
+        has_batch_norm=built.hides_batch_norm
+        or any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in built.module.modules()),
     )
 
 

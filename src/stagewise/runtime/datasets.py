@@ -7,6 +7,7 @@ from torch.utils.data import IterableDataset
 from stagewise.config.instantiate import takes
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch, Loader
+from stagewise.huggingface.processor import Processor
 
 
 class Datasets:
@@ -16,6 +17,8 @@ class Datasets:
         self._spec, self.fitted = spec, fitted
         splits = {"evaluate": ["val"], "predict": ["predict", "val", "train"]}.get(spec.action, ["train"])
         self._split = next(split for split in splits if getattr(spec.data, split))
+        source = getattr(spec.data, self._split)
+        self.processor = Processor(spec.model, source, f"data.{self._split}") if spec.model.name else None
         if fitted is None and self._split != "train" and spec.data.train and self._takes_fitted():
             self.fitted = getattr(self._open("train").dataset, "fitted", None)
         self.main = self._open(self._split)
@@ -26,7 +29,7 @@ class Datasets:
         return takes(getattr(self._spec.data, self._split), f"data.{self._split}", "fitted")
 
     def _open(self, split: str) -> Loader:
-        loader = Loader(self._spec.data, split, self._spec.seed, self.fitted)
+        loader = Loader(self._spec.data, split, self._spec.seed, self.fitted, self.processor)
         loader.needs_targets = self._spec.action != "predict"
         return loader
 

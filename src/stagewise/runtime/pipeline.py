@@ -30,12 +30,13 @@ Ticket = dict[str, Any]
 class Pipeline:
     def __init__(self, spec: Spec, plan: Plan, exchange: Exchange) -> None:
         self.spec, self.plan, self.exchange, self.rank = spec, plan, exchange, exchange.rank
-        self.part = Part(open_blueprint(spec.model, spec.seed), plan.layers_of(self.rank))
+        blueprint = open_blueprint(spec.model, spec.seed)
+        self.part = Part(blueprint, plan.layers_of(self.rank))
         self.optimization = Optimization(spec, self.part.trainable) if spec.action == "train" else None
         self._ties = [tie for tie in plan.ties if self.rank in tie.workers]
         self.borrowed = {tie.name for tie in self._ties if tie.workers[0] != self.rank}
         self._stages = {own.index: Stage(own, plan, self.part) for own in plan.stages if own.worker == self.rank}
-        self._loss = Loss(spec.model) if self.rank == plan.loss_worker else None
+        self._loss = Loss(spec.model, blueprint.restore_output) if self.rank == plan.loss_worker else None
         self._number = 0
         self._training: bool | None = None
 

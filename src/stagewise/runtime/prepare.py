@@ -15,8 +15,9 @@ from stagewise.data.facts import DataFacts
 from stagewise.data.loader import Batch
 from stagewise.data.microbatches import microbatch_sizes, split
 from stagewise.errors import StagewiseError
+from stagewise.huggingface.pretrained import adopt
 from stagewise.model.loss import Loss
-from stagewise.model.sources import open_blueprint
+from stagewise.model.sources import open_blueprint, with_tracing
 from stagewise.model.survey import Survey, survey_model
 from stagewise.planning.partition import balance, connect, cut
 from stagewise.planning.plan import Layer, Plan, StagePlan, Tie
@@ -37,9 +38,11 @@ def prepare(spec: Spec, datasets: Datasets, known_facts: dict[str, Any]) -> dict
     total_steps = _total_steps(spec, datasets.main.batches_per_epoch)
     facts = DataFacts(datasets.main, batch, known_facts)
     spec = fill_facts(spec, lambda name, key, optional: _look_up(spec, facts, total_steps, name, key, optional))
+    spec, pretrained = adopt(spec, datasets.processor, batch, facts, datasets.fitted)
     datasets.rewind()
     loss = Loss(spec.model)
     sizes = microbatch_sizes(batch.samples, spec.trainer.microbatches)
+    spec = with_tracing(spec, batch.input, sizes)
     layers, survey = _in_a_child(lambda: _survey(spec, batch, sizes))
     if spec.action == "train":
         check_optimization(spec, [name for layer in survey.layers for name in layer.trainable])
@@ -57,7 +60,8 @@ def prepare(spec: Spec, datasets: Datasets, known_facts: dict[str, Any]) -> dict
         "state": {layer.name: layer.state for layer in survey.layers},
         "canonical": {name: tie for layer in survey.layers for name, tie in layer.canonical.items()},
         "parameters": sum({name: size for layer in survey.layers for name, size in layer.parameters.items()}.values()),
-        "notes": notes,
+        "pretrained": dataclasses.asdict(pretrained),
+        "notes": pretrained.notes + notes,
         "warnings": warnings,
     }
 

@@ -17,11 +17,13 @@ from stagewise.config.facts import fill_facts
 from stagewise.config.schema import ModelSpec, Spec
 from stagewise.config.typed import convert
 from stagewise.data.facts import DataFacts
+from stagewise.huggingface.pretrained import adopt
 from stagewise.model.part import Part, parameter_names
 from stagewise.model.sources import open_blueprint
 from stagewise.runtime.datasets import Datasets
 from stagewise.runtime.shelf import read_stored
 from stagewise.storage.checkpoints import find_checkpoint
+from stagewise.storage.tensor_files import Stored
 from stagewise.storage.weights import DESCRIPTION, Weights, fit_weights, open_weights
 
 
@@ -32,21 +34,24 @@ def load_unsplit(path: Path) -> nn.Module:
         weights = Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
     with _like_a_worker():
         spec = convert(ModelSpec, weights.description["model"], "model")
-        return _assemble(spec, weights.description["seed"], weights, partial=False).eval()
+        return _assemble(spec, weights.description["seed"], {}, weights, partial=False).eval()
 
 
 def build_unsplit(spec: Spec) -> nn.Module:
     with _like_a_worker():
         datasets = Datasets(spec, None)
-        facts = DataFacts(datasets.main, datasets.sample(), {})
-        model = fill_facts(dataclasses.replace(spec, lr_scheduler={}), facts.look_up).model
-        return _assemble(
-            model, spec.seed, open_weights(model.weights) if model.weights else None, model.partial_weights
-        )
+        batch = datasets.sample()
+        facts = DataFacts(datasets.main, batch, {})
+        spec = fill_facts(dataclasses.replace(spec, lr_scheduler={}), facts.look_up)
+        spec, pretrained = adopt(spec, datasets.processor, batch, facts, datasets.fitted)
+        weights = open_weights(spec.model.weights) if spec.model.weights else None
+        return _assemble(spec.model, spec.seed, pretrained.tensors, weights, spec.model.partial_weights).train()
 
 
-def _assemble(spec: ModelSpec, seed: int, weights: Weights | None, partial: bool) -> nn.Module:
-    blueprint = open_blueprint(spec, seed)
+def _assemble(
+    spec: ModelSpec, seed: int, found: dict[str, Stored], weights: Weights | None, partial: bool
+) -> nn.Module:
+    blueprint = open_blueprint(dataclasses.replace(spec, tracing=None), seed)
     part = Part(blueprint, [layer.name for layer in blueprint.layers])
     if weights:
         shapes = {name: list(tensor.shape) for layer in part.layers for name, tensor in part.state_of(layer).items()}
@@ -56,8 +61,8 @@ def _assemble(spec: ModelSpec, seed: int, weights: Weights | None, partial: bool
             for tie, (_, names) in parameter_names(blueprint, built).items()
             for name in names
         }
-        found = fit_weights(weights, shapes, canonical, partial, "Have the layers' classes changed since?")
-        part.load(lambda name: read_stored(found[name]) if name in found else None)
+        found = found | fit_weights(weights, shapes, canonical, partial, "Have the layers' classes changed since?")
+    part.load(lambda name: read_stored(found[name]) if name in found else None)
     return blueprint.assemble(part.layers)
 
 

@@ -30,13 +30,16 @@ class Weights:
         return cls(f"the checkpoint {checkpoint.path}", index_tensors(checkpoint.files(WEIGHTS)), description)
 
 
-def export_weights(checkpoint: Checkpoint, folder: Path) -> None:
+def export_weights(checkpoint: Checkpoint, folder: Path, copies: list[str], texts: dict[str, str]) -> None:
+    """`copies` (paths) and `texts` (by file name) are what a pretrained model needs beside its weights."""
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     # Copies, not links: saving over one of them must not damage the checkpoint.
-    for file in checkpoint.files(WEIGHTS):
+    for file in (*checkpoint.files(WEIGHTS), *map(Path, copies)):
         shutil.copyfile(file, draft / file.name)
+    for name, text in texts.items():
+        (draft / name).write_text(text, encoding="utf-8")
     weights = Weights.of(checkpoint)
     index = {
         "metadata": {"total_size": sum(stored.size for stored in weights.tensors.values())},

@@ -1,0 +1,1 @@
+"""Turns `model.name` into an existing module, its stored tensors and its tokenizer or image processor."""

@@ -1,0 +1,15 @@
+"""The `_target_` of a pretrained model. It needs no files, so that it runs on any host."""
+
+import json
+
+import torch
+from torch import nn
+
+from stagewise.huggingface.library import AUTO_CLASSES, library
+
+
+def from_config(task: str, config: str) -> nn.Module:
+    """`config` is the text of a config.json. The weights are initial ones, in fp32."""
+    transformers, settings = library(), json.loads(config)
+    described = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    return getattr(transformers, AUTO_CLASSES[task]).from_config(described, dtype=torch.float32)

@@ -1,0 +1,149 @@
+"""Fits a pretrained model to the data, and finds the stored tensor for each of its names."""
+
+import dataclasses
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.config.schema import ModelSpec, Spec
+from stagewise.data.facts import DataFacts
+from stagewise.data.loader import Batch
+from stagewise.errors import StagewiseError, listing
+from stagewise.huggingface.build import from_config
+from stagewise.huggingface.folder import CONFIG, companions
+from stagewise.huggingface.library import library
+from stagewise.huggingface.processor import Processor
+from stagewise.storage.tensor_files import Stored
+from stagewise.storage.weights import open_weights
+from stagewise.tree import describe
+
+_DATA_FOR = {
+    "causal_lm": "token ids, with the next tokens as the target, as data=text gives",
+    "text_classification": "token ids, with a class or a number as the target, as data=csv gives for a column of text",
+    "image_classification": "images, with a class as the target, as data=image_folder gives",
+}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    tensors: dict[str, Stored]  # by the model's names
+    copies: list[str]  # files that go into weights/ as they are
+    texts: dict[str, str]  # and those that are written anew, by name
+    notes: list[str]
+
+
+def adopt(
+    spec: Spec, processor: Processor | None, batch: Batch, facts: DataFacts, fitted: Any
+) -> tuple[Spec, Pretrained]:
+    """Gives a spec in which the model is an ordinary `model.module`."""
+    if processor is None:
+        return spec, Pretrained({}, [], {}, [])
+    config, kind = processor.config, processor.model_class(processor.task)
+    _check_data(processor, kind.main_input_name, batch)
+    if processor.task != "causal_lm":
+        _set_labels(config, batch, facts, (fitted or {}).get("classes"))
+    config.architectures, config.dtype = [kind.__name__], torch.float32
+    text = config.to_json_string(use_diff=False)
+    with torch.device("meta"):
+        sketch = from_config(processor.task, text)
+    tensors, new = _find_tensors(processor, sketch)
+    notes = []
+    if new and not (spec.model.weights or spec.trainer.resume):
+        if spec.action in ("evaluate", "predict"):
+            raise StagewiseError(
+                f"action={spec.action}: {processor.key} has no trained {listing(new, most=6)} for this data. "
+                "Train it first, and add trainer.resume=RUN_DIRECTORY."
+            )
+        notes.append(f"Newly initialised, since {processor.key} has none that fits: {listing(new, most=6)}.")
+    model = _as_module(spec.model, processor.task, text, "use_cache" in inspect.signature(sketch.forward).parameters)
+    pretrained = Pretrained(tensors, companions(processor.folder), {CONFIG: text}, notes)
+    return dataclasses.replace(spec, model=model), pretrained
+
+
+def _as_module(spec: ModelSpec, task: str, config: str, has_cache: bool) -> ModelSpec:
+    module = {"_target_": f"{from_config.__module__}.{from_config.__name__}", "task": task, "config": config}
+    keywords = {**({"use_cache": False} if has_cache else {}), **spec.keywords}
+    return dataclasses.replace(spec, module=module, keywords=keywords)
+
+
+def _check_data(processor: Processor, input_name: str, batch: Batch) -> None:
+    main, target = batch.input, batch.target
+    main = main.get(input_name) if isinstance(main, dict) else main[0] if isinstance(main, list | tuple) else main
+    wants_images = processor.task == "image_classification"
+    fits = isinstance(main, Tensor) and (main.dim(), main.is_floating_point()) == (
+        4 if wants_images else 2,
+        wants_images,
+    )
+    if fits and isinstance(target, Tensor):
+        if processor.task == "causal_lm":
+            fits = target.shape == main.shape
+        else:
+            fits = target.is_floating_point() or target.dim() == 1
+    if not fits:
+        raise StagewiseError(
+            f"The model does not fit the data: {processor.key} ({processor.task}) needs {_DATA_FOR[processor.task]}, "
+            f"but a batch has input {describe(batch.input)} and target {describe(target)}. "
+            "Choose other data, or set model.task."
+        )
+    if not wants_images and main.shape[1] > processor.positions:
+        raise StagewiseError(
+            f"The model does not fit the data: {processor.key} reads at most {processor.positions} tokens, but a "
+            f"sample has {main.shape[1]}. Shorten the samples, as with data.length={processor.positions}."
+        )
+
+
+def _set_labels(config: Any, batch: Batch, facts: DataFacts, classes: list[Any] | None) -> None:
+    count = len(classes) if classes else facts.look_up("outputs", "model.name", optional=True)
+    if classes:
+        config.id2label = {number: str(name) for number, name in enumerate(classes)}
+        config.label2id = {name: number for number, name in config.id2label.items()}
+    elif count:
+        config.num_labels = count
+    if isinstance(batch.target, Tensor):
+        config.problem_type = "regression" if batch.target.is_floating_point() else None
+
+
+def _find_tensors(processor: Processor, model: Any) -> tuple[dict[str, Stored], list[str]]:
+    """Also gives the parameters that stay as initialised."""
+    state = model.state_dict(keep_vars=True)
+    stored = _renamed(processor, model, open_weights(str(processor.folder), "model.name").tensors)
+    base = f"{model.base_model_prefix}."
+    by_tensor: dict[int, Stored] = {}
+    for name in [name for name in state if name in stored]:
+        if stored[name].shape == list(state[name].shape):
+            by_tensor.setdefault(id(state[name]), stored[name])
+        elif name.startswith(base):
+            raise StagewiseError(
+                f"{processor.key}: {name} is stored as {stored[name].shape}, but the config makes it "
+                f"{list(state[name].shape)}. Leave the model's sizes in {CONFIG} and model.config as they were."
+            )
+    if not by_tensor:
+        raise StagewiseError(
+            f"{processor.key}: none of its tensors ({listing(stored, most=3)}) belongs to a {type(model).__name__}. "
+            f"Check that the weights and {CONFIG} are of one model."
+        )
+    found = {name: by_tensor[id(tensor)] for name, tensor in state.items() if id(tensor) in by_tensor}
+    return found, [name for name, _ in model.named_parameters() if name not in found]
+
+
+def _renamed(processor: Processor, model: Any, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Files keep the names that the model had when they were written; transformers knows today's."""
+    loading = library("transformers.core_model_loading")
+    changes = library("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
+    converters = [change for change in changes if isinstance(change, loading.WeightConverter)]
+    state, prefix, renamed = model.state_dict(), model.base_model_prefix, {}
+    for old in sorted(stored, key=loading.dot_natural_key):
+        new, converter = loading.rename_source_key(old, renamings, converters, prefix, state)
+        if new not in state and old in state:
+            new, converter = old, None
+        if converter and new in state:
+            raise StagewiseError(
+                f"{processor.key} stores {old} in another layout than the model's {new}. Convert it once: "
+                "from_pretrained(NAME).save_pretrained(FOLDER, save_original_format=False), with its tokenizer."
+            )
+        renamed[new] = stored[old]
+    return renamed

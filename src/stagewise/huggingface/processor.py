@@ -1,0 +1,107 @@
+"""A pretrained model's config, task, and tokenizer or image processor, as datasets are offered them."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from stagewise.config.instantiate import takes
+from stagewise.config.schema import ModelSpec, Node
+from stagewise.errors import StagewiseError, suggest
+from stagewise.huggingface.folder import CONFIG, find_folder
+from stagewise.huggingface.library import AUTO_CLASSES, first_line, library
+
+_UNLIMITED = 1 << 20
+
+
+class Processor:
+    def __init__(self, spec: ModelSpec, data: Node, data_key: str) -> None:
+        assert spec.name
+        self.key = f"model.name={spec.name}"
+        library()
+        self.folder = find_folder(spec.name)
+        self.config = self._open(library().AutoConfig, CONFIG)
+        for name, value in spec.config.items():
+            if not hasattr(self.config, name):
+                advice = suggest(name, self.config.to_dict())
+                raise StagewiseError(f"model.config.{name}={value}: {self.key} has no such setting. {advice}")
+            try:
+                setattr(self.config, name, float(value) if _wants_float(self.config, name, value) else value)
+            except Exception as error:
+                raise StagewiseError(f"model.config.{name}={value}: {' '.join(str(error).split())}") from None
+        if getattr(self.config, "quantization_config", None):
+            raise StagewiseError(f"{self.key} is quantized, and cannot be trained. Use the model's full weights.")
+        self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
+
+    def model_class(self, task: str) -> Any:
+        mapping = getattr(library(), AUTO_CLASSES[task])._model_mapping
+        if type(self.config) not in mapping:
+            return None
+        return library("transformers.models.auto.auto_factory")._get_model_class(self.config, mapping)
+
+    def _choose_task(self, given: str | None, has_labels: bool) -> str:
+        possible = {task: kind for task in AUTO_CLASSES if (kind := self.model_class(task))}
+        if self.config.is_encoder_decoder or not possible:
+            raise StagewiseError(
+                f"{self.key} is a {self.config.model_type} model, which is not a causal language model, an encoder of "
+                "text or an image classifier. Give it as model.module, with a loss of your own."
+            )
+        if given and given not in possible:
+            raise StagewiseError(f"model.task={given}: {self.key} cannot do that. {suggest('', possible)}")
+        saved_as = [task for task, kind in possible.items() if kind.__name__ in (self.config.architectures or ())]
+        # BERT has a causal class too, but was trained to see both ways.
+        is_encoder = type(self.config) in library().MODEL_FOR_MASKED_LM_MAPPING
+        preferred = ["text_classification"] if has_labels or (is_encoder and not saved_as) else saved_as
+        return given or next(task for task in (*preferred, *possible) if task in possible)
+
+    @property
+    def positions(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+    @property
+    def max_length(self) -> int:
+        if self.task == "image_classification":
+            return self.positions
+        return int(min(self.positions, self._tokenizer.model_max_length))
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def encode_texts(self, texts: list[str]) -> dict[str, Tensor]:
+        options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_attention_mask": True}
+        return dict(self._tokenizer(list(texts), return_tensors="pt", **options))
+
+    def encode_images(self, images: list[Any]) -> dict[str, Tensor]:
+        mode = "L" if getattr(self.config, "num_channels", 3) == 1 else "RGB"
+        return dict(self._image_processor([image.convert(mode) for image in images], return_tensors="pt"))
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = self._open(library().AutoTokenizer, "tokenizer")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # with no files, transformers makes an empty one
+            raise StagewiseError(f"{self.key} has no tokenizer. Add one with tokenizer.save_pretrained(FOLDER).")
+        # Padding on the left would shift the positions of most models.
+        tokenizer.padding_side = "right"
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        if self.task == "text_classification":  # a decoder finds the last real token by it
+            self.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        return tokenizer
+
+    @functools.cached_property
+    def _image_processor(self) -> Any:
+        auto = library("transformers.models.auto.image_processing_auto").AutoImageProcessor
+        return self._open(auto, "image processor", backend="pil")
+
+    def _open(self, auto: Any, what: str, **options: Any) -> Any:
+        try:
+            return auto.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True, **options)
+        except Exception as error:
+            raise StagewiseError(
+                f"{self.key}: its {what} cannot be opened: {first_line(error)}\nCheck that the files are whole, and "
+                "that transformers is recent enough. Code that comes with a model is never run."
+            ) from None
+
+
+def _wants_float(config: Any, name: str, value: object) -> bool:
+    return type(value) is int and isinstance(getattr(config, name), float)

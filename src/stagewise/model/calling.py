@@ -1,0 +1,102 @@
+"""How a batch's input becomes the arguments of an existing module, and how its output travels."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from stagewise.config.schema import ModelSpec
+from stagewise.errors import StagewiseError, suggest
+from stagewise.tree import describe
+
+
+class Caller:
+    """Outputs travel as plain containers. It remembers which of them were dataclasses, for the loss."""
+
+    def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
+        self._model, self._keywords, self._field = model, spec.keywords, spec.output
+        self._signature = inspect.signature(model.forward)
+        self._classes: dict[tuple[Any, ...], type] = {}
+
+    def __call__(self, input: Any) -> Any:
+        args, kwargs = self._arguments(input)
+        output = self._model(*args, **kwargs)
+        return self._plain(output if self._field is None else self._pick(output, self._field), ())
+
+    def _arguments(self, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A tuple or a dict is unpacked, unless `forward` can only take it whole."""
+        ways: list[tuple[tuple[Any, ...], dict[str, Any]]] = [((input,), self._keywords)]
+        if isinstance(input, Mapping):
+            ways.insert(0, ((), {**self._keywords, **input}))
+        elif isinstance(input, list | tuple):
+            ways.insert(0, (tuple(input), self._keywords))
+        problems = []
+        for args, kwargs in ways:
+            try:
+                self._signature.bind(*args, **kwargs)
+                return args, kwargs
+            except TypeError as error:
+                problems.append(error)
+        raise StagewiseError(
+            f"model.module: {type(self._model).__name__}.forward({', '.join(self._signature.parameters)}) cannot take "
+            f"the data's input {describe(input)}: {problems[0]}. Make the input a tuple of its arguments, or a dict "
+            "with their names; constant ones go in model.keywords."
+        )
+
+    def _pick(self, output: Any, name: str) -> Any:
+        fields = _fields(output)
+        if fields is None:
+            fields = dict(zip(getattr(output, "_fields", ()), output, strict=False)) if _is_sequence(output) else {}
+        if _is_sequence(output) and name.isdigit() and int(name) < len(output):
+            return output[int(name)]
+        if name not in fields:
+            raise StagewiseError(
+                f"model.output={name}: the model's output, {describe(output)}, has no such part. "
+                + suggest(name, map(str, fields))
+            )
+        return fields[name]
+
+    def _plain(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if (fields := _fields(value)) is not None:
+            if dataclasses.is_dataclass(value):
+                self._classes[path] = type(value)
+            return {key: self._plain(item, (*path, key)) for key, item in fields.items()}
+        if _is_sequence(value):
+            return _like(value, [self._plain(item, (*path, index)) for index, item in enumerate(value)])
+        return value
+
+    def restore(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
+        if not self._classes:
+            return value
+        if _is_sequence(value):
+            return _like(value, [self.restore(item, (*path, index)) for index, item in enumerate(value)])
+        if not isinstance(value, Mapping):
+            return value
+        fields = {key: self.restore(item, (*path, key)) for key, item in value.items()}
+        kind = self._classes.get(path, dict)
+        if issubclass(kind, Mapping):
+            return fields if kind is dict else kind(**fields)
+        restored: Any = object.__new__(kind)  # __post_init__ has run once already
+        for key, item in fields.items():
+            object.__setattr__(restored, key, item)
+        return restored
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _like(model: Any, items: list[Any]) -> Any:
+    if isinstance(model, list):
+        return items
+    return tuple.__new__(type(model) if hasattr(model, "_fields") else tuple, items)

@@ -1,0 +1,76 @@
+"""Splits one traced graph into pieces, and works out what passes between them."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from stagewise.model.tracing import Trace
+
+Route = tuple[int, tuple[int, ...]]  # the piece that makes some values, and the later ones that read them
+
+
+class Pieces:
+    def __init__(self, trace: Trace, starts: Sequence[int]) -> None:
+        self.trace = trace
+        self.nodes = [trace.nodes[start:end] for start, end in itertools.pairwise([*starts, len(trace.nodes)])]
+        self._last = len(starts) - 1
+        home = dict.fromkeys(trace.inputs, 0)
+        home.update({node: bisect.bisect_right(starts, index) - 1 for index, node in enumerate(trace.nodes)})
+        self.bundles: dict[Route, list[fx.Node]] = defaultdict(list)
+        for node, piece in home.items():
+            if readers := {home.get(user, self._last) for user in node.users} - {piece}:
+                self.bundles[piece, tuple(sorted(readers))].append(node)
+        self.held: list[dict[fx.Node, list[fx.Node]]] = [defaultdict(list) for _ in starts]  # with their users
+        for node in trace.held:
+            for user in node.users:
+                self.held[home.get(user, self._last)][node].append(user)
+
+    def is_random(self, piece: int) -> bool:
+        return any(_is_random(node, self.trace.root) for node in self.nodes[piece])
+
+    def compile(self, piece: int, reads: Sequence[Route], writes: Sequence[Route], on_meta: bool) -> fx.GraphModule:
+        """It takes the held tensors, the input's if it is first, and the values of each of `reads`, one by one.
+
+        It gives a list for each of `writes`, and if it is last, the output's tensors.
+        """
+        graph, root = fx.Graph(), nn.Module()
+        arriving = [node for route in reads for node in self.bundles.get(route, ())]
+        arguments = [*self.held[piece], *(self.trace.inputs if piece == 0 else ()), *arriving]
+        copies = {node: graph.placeholder(f"value_{number}") for number, node in enumerate(arguments)}
+
+        def copy_of(node: fx.Node) -> fx.Node:
+            if node.op == "get_attr" and node not in copies:
+                setattr(root, str(node.target), getattr(self.trace.root, str(node.target)))
+                copies[node] = graph.get_attr(str(node.target))
+            return copies[node]
+
+        for node in self.nodes[piece]:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copy_of)
+            if on_meta:
+                args, kwargs = fx.node.map_aggregate((args, kwargs), _meta_for_a_device)
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
+        results = [list(self.bundles.get(route, ())) for route in writes]
+        graph.output(fx.map_arg([*results, *([list(self.trace.outputs)] if piece == self._last else [])], copy_of))
+        return fx.GraphModule(root, graph)
+
+
+def _meta_for_a_device(argument: Any) -> Any:
+    return torch.device("meta") if isinstance(argument, torch.device) else argument
+
+
+def _is_random(node: fx.Node, root: nn.Module) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        bodies = [getattr(root, str(each.target)) for each in node.all_input_nodes if each.op == "get_attr"]
+        return any(_is_random(inner, body) for body in bodies for inner in body.graph.nodes)
+    if node.target.namespace != "aten":
+        return True
+    schema = node.target._schema.arguments
+    given = {each.name: each.default_value for each in schema}
+    given.update(zip(given, node.args, strict=False), **node.kwargs)
+    rate = given.get("p") if "dropout" in node.target.__name__ else given.get("dropout_p")
+    return torch.Tag.nondeterministic_seeded in node.target.tags and rate != 0 and given.get("train") is not False

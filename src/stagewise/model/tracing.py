@@ -1,0 +1,193 @@
+"""Turns an existing module's forward into a graph of operations, for training or for evaluation."""
+
+import contextlib
+import functools
+import operator
+import traceback
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from stagewise.errors import StagewiseError
+from stagewise.model.calling import Caller
+from stagewise.model.hazards import Scrutiny, StateChanged, Uncuttable, call_watched
+from stagewise.model.sizes import Assumption, SizeRules, watching_sizes
+from stagewise.tracebacks import describe_exception, user_frames
+from stagewise.tree import describe, dtype_name, flatten, unflatten
+
+_HOLDER = "model"
+_BATCH_SIZES_TRIED = (1, 2, 3, 5, 8, 16, 33, 64, 256, 1024)
+_FREE_THE_SIZE = "Use sizes only in arithmetic and as arguments of tensor operations, not in if, range() or int()"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The form of a micro-batch's input, with none of its values."""
+
+    skeleton: Any
+    tensors: tuple[tuple[str, tuple[int, ...]], ...]  # the type and shape of each
+    batched: tuple[bool, ...]  # whether its first axis counts the samples
+    most_samples: int
+
+    @classmethod
+    def of(cls, input: Any, samples: int, most_samples: int) -> "Sample":
+        skeleton, tensors = flatten(input)
+        forms = tuple((dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
+        return cls(skeleton, forms, tuple(tensor.shape[:1] == (samples,) for tensor in tensors), most_samples)
+
+    def shapes(self, samples: int | None = None) -> list[tuple[int, ...]]:
+        """By default with at least 2 samples, since the tracer fixes every size of 1."""
+        return [
+            (samples or max(2, shape[0]), *shape[1:]) if batched else tuple(shape)
+            for (_, shape), batched in zip(self.tensors, self.batched, strict=True)
+        ]
+
+    def zeros(self) -> list[Tensor]:
+        types = [getattr(torch, dtype) for dtype, _ in self.tensors]
+        return [torch.zeros(shape, dtype=dtype) for shape, dtype in zip(self.shapes(), types, strict=True)]
+
+
+@dataclass(frozen=True)
+class Trace:
+    root: fx.GraphModule
+    nodes: list[fx.Node]  # the operations, in order
+    inputs: list[fx.Node]
+    held: dict[fx.Node, Tensor]  # parameters, buffers and constants
+    outputs: Sequence[Any]
+    output_skeleton: Any
+    rules: SizeRules
+
+
+class _Flat(nn.Module):
+    """Takes and gives only tensors."""
+
+    def __init__(self, model: nn.Module, caller: Caller, skeleton: Any, scrutiny: Scrutiny) -> None:
+        super().__init__()
+        self.add_module(_HOLDER, model)
+        self.branches: list[Assumption] = []
+        self.seen: dict[str, Any] = {}
+
+        # In a closure, because torch.export undoes changes to attributes.
+        def run(tensors: Sequence[Tensor], seen: Any = self.seen, branches: Any = self.branches) -> list[Tensor]:
+            seen["inputs"] = tensors
+            with watching_sizes(model, branches):
+                output = call_watched(model, lambda: caller(unflatten(skeleton, tensors)), tensors, scrutiny)
+            seen["skeleton"], outputs = flatten(output)
+            return outputs
+
+        self.run = run
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.run(tensors)
+
+
+def trace(model: nn.Module, caller: Caller, sample: Sample, training: bool, bf16: bool) -> Trace:
+    model.train(training)
+    try:
+        try:
+            traced = _export(model, caller, sample, bf16, "usual")
+        except StateChanged:
+            _export(model, caller, sample, bf16, "close")
+            traced = _export(model, caller, sample, bf16, "cleared")
+        for samples in (*(size for size in _BATCH_SIZES_TRIED if size < sample.most_samples), sample.most_samples):
+            if (lines := traced.rules.broken_by(sample.shapes(samples))) is not None:
+                raise Uncuttable("what it does depends on the number of samples", lines, _FREE_THE_SIZE)
+    except Uncuttable as why:
+        raise refusal(model, why) from None
+    return traced
+
+
+def refusal(model: nn.Module, why: Uncuttable) -> StagewiseError:
+    return StagewiseError(
+        f"The forward of {type(model).__name__} cannot be cut: {why.problem}.\n{why.lines}{why.fix}. Or train it "
+        "uncut with partition=single, or list its parts in model.layers, where each part may do anything."
+    )
+
+
+class InputCheck:
+    """A graph holds only for inputs like the one that it was traced with."""
+
+    def __init__(self, model: nn.Module, sample: Sample, rules: SizeRules) -> None:
+        self._model, self._sample = model, sample
+        self._broken_by = functools.lru_cache(maxsize=4096)(rules.broken_by)
+
+    def tensors_of(self, input: Any) -> list[Tensor]:
+        skeleton, tensors = flatten(input)
+        same_types = [dtype_name(tensor.dtype) for tensor in tensors] == [dtype for dtype, _ in self._sample.tensors]
+        if skeleton != self._sample.skeleton or not same_types:
+            lines, fix = "", "Give all batches one form, and put whatever varies in tensors"
+        elif (broken := self._broken_by(tuple(tuple(tensor.shape) for tensor in tensors))) is not None:
+            lines, fix = broken, f"Pad the inputs to one size. {_FREE_THE_SIZE}"
+        else:
+            return tensors
+        first = describe(unflatten(self._sample.skeleton, self._sample.zeros()))
+        problem = f"it was traced with the input {first}, and that trace does not hold for {describe(input)}"
+        raise refusal(self._model, Uncuttable(problem, lines, fix))
+
+
+def _export(model: nn.Module, caller: Caller, sample: Sample, bf16: bool, scrutiny: Scrutiny) -> Trace:
+    flat, tensors = _Flat(model, caller, sample.skeleton, scrutiny), sample.zeros()
+    branches, seen = flat.branches, flat.seen
+    free = [{axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors]
+    # Types are fixed in the graph, as in `x.to(y.dtype)`, so it must see those that training will.
+    precision = torch.autocast("cpu", torch.bfloat16, cache_enabled=False) if bf16 else contextlib.nullcontext()
+    try:
+        with warnings.catch_warnings(), torch.enable_grad(), precision:
+            warnings.simplefilter("ignore")
+            program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,), strict=False)
+    except (Uncuttable, StateChanged, StagewiseError):
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise Uncuttable(
+            "what it does depends on the values in a tensor",
+            user_frames(traceback.extract_tb(error.__traceback__)),
+            "Choose with torch.where or torch.cond",
+        ) from None
+    except Exception as error:
+        input = describe(unflatten(sample.skeleton, tensors))
+        raise Uncuttable(
+            f"it fails when it is traced with the input {input}",
+            "\n".join(describe_exception(error).splitlines()[:40]) + "\n",
+            "Check that the model fits the data, and that it computes only with torch, not with numpy or lists",
+        ) from None
+    graph = program.graph
+    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    state = {**dict(flat.named_parameters(remove_duplicate=False)), **dict(flat.named_buffers(remove_duplicate=False))}
+    inputs, held = [], {}
+    for entry in program.graph_signature.input_specs:
+        if entry.kind == InputKind.USER_INPUT:
+            inputs.append(placeholders[entry.arg.name])
+        else:
+            target = str(entry.target)
+            held[placeholders[entry.arg.name]] = state[target] if target in state else program.constants[target]
+    outputs: Any = graph.output_node().args[0]
+    rules = SizeRules(seen["inputs"], branches)
+    return Trace(program.graph_module, _operations(graph), inputs, held, outputs, seen["skeleton"], rules)  # type: ignore[arg-type]
+
+
+def _operations(graph: fx.Graph) -> list[fx.Node]:
+    """Sizes are read where a tensor is made, so that no tensor crosses a cut only to be measured."""
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+    nodes: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            nodes.setdefault(node)
+        for user in node.users:
+            if user.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default, operator.getitem):
+                nodes.setdefault(user)
+    return list(nodes)
+
+
+def modules_of(node: fx.Node) -> list[str]:
+    """The submodules that were running, outermost first."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return [path.removeprefix(f"{_HOLDER}.") for path in paths if path.startswith(f"{_HOLDER}.")]

@@ -1,0 +1,110 @@
+"""What building and tracing an existing module keep, and what they refuse."""
+
+import pytest
+import torch
+
+import stagewise
+from stagewise.config.spec import make_spec
+from stagewise.errors import StagewiseError
+from stagewise.model.part import Part
+from stagewise.model.sources import open_blueprint, with_tracing
+from stagewise.model.survey import survey_model
+from support.runs import compose
+
+VECTORS = torch.ones(12, 8)
+
+
+def blueprint_of(tmp_path, name, *overrides, input=VECTORS, **arguments):
+    model = {"module": {"_target_": f"support.modules.{name}", **arguments}}
+    spec = with_tracing(make_spec(compose(tmp_path, *overrides, model=model)), input, [3] * 4)
+    return open_blueprint(spec.model, spec.seed)
+
+
+def run(blueprint, input):
+    values = {"input": input}
+    for layer in blueprint.layers:
+        outputs = blueprint.build(layer).call(*(values[name] for name in layer.inputs))
+        values.update(zip(layer.outputs, outputs, strict=True))
+    return outputs[-1]
+
+
+def test_the_constructors_own_initialisation_holds(tmp_path):
+    model = stagewise.build_model(compose(tmp_path, model={"module": {"_target_": "support.modules.Initialised"}}))
+    torch.testing.assert_close(model.orthogonal.weight @ model.orthogonal.weight.T, torch.eye(200), atol=1e-4, rtol=0)
+    torch.testing.assert_close(model.scaled.weight, 3 * model.copied.weight.T)
+    assert 0.49 < model.copied.weight.abs().max() <= 0.5
+    assert torch.equal(model.eye, torch.eye(200))
+    assert model.scaled.bias.tolist() == [7] * 200 and model.copied.bias.tolist() == [5] * 200
+    assert not model.embed.weight[2].any() and model.embed.weight.std().item() == pytest.approx(1, abs=0.02)
+    assert model.rates == [0, 0.5, 1, 0, 1] and model.table.tolist() == [0, 2, 4, 6]
+    assert model.twin.running_var.tolist() == model.twin.weight.tolist() == [1, 1, 1]
+
+
+def test_initial_weights_follow_the_seed_and_not_what_else_is_built(tmp_path):
+    def head(layers, *overrides):
+        blueprint = blueprint_of(tmp_path, "Skipping", *overrides)
+        return Part(blueprint, layers).parameters["head.weight"]
+
+    whole = head(["(start)"], "partition=single")
+    assert torch.equal(head(["head"]), whole)
+    assert not torch.equal(head(["(start)"], "partition=single", "seed=1"), whole)
+
+
+@pytest.mark.parametrize(
+    ("habit", "problem", "line"),
+    [
+        ("values", "values in a tensor", "h.sum() > 0"),
+        ("one sample", "number of samples", "h.shape[0] == 1"),
+        ("loop", "number of samples", "range(h.shape[0])"),
+        ("numpy", "fails when it is traced", "x.numpy()"),
+        ("python random", "random state", "random.random()"),
+        ("counter", "the attribute calls", "self.calls += 1"),
+        ("memory", "the attribute memory", "h + self.memory"),
+        ("own backward", "backward pass of its own", "_Reverse.apply(h)"),
+    ],
+)
+def test_what_a_trace_would_flatten_is_refused_with_its_line(tmp_path, habit, problem, line):
+    with pytest.raises(StagewiseError) as refused:
+        blueprint_of(tmp_path, "Awkward", habit=habit)
+    for words in (problem, "modules.py", line, "partition=single"):
+        assert words in str(refused.value)
+
+
+def test_a_tensor_that_is_only_kept_for_a_look_is_no_state(tmp_path):
+    assert run(blueprint_of(tmp_path, "Awkward", habit="log"), VECTORS).shape == (12, 4)
+
+
+def test_a_length_that_would_take_another_branch_is_refused(tmp_path):
+    blueprint = blueprint_of(tmp_path, "Awkward", input=torch.ones(12, 4, 8), habit="length")
+    assert run(blueprint, torch.ones(1, 5, 8)).shape == (1, 5, 4)
+    with pytest.raises(StagewiseError, match=r"(?s)float32\[1, 6, 8\].*h.shape\[1\] > 5"):
+        run(blueprint, torch.ones(1, 6, 8))
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "arguments", "words"),
+    [
+        ("Skipping", "blocks.7", {}, "no submodule 'blocks.7'. Did you mean 'blocks"),
+        ("Skipping", "unused", {}, "does not call 'unused'"),
+        ("Skipping", "blocks,blocks.0", {}, "starts where"),
+        ("Awkward", "first", {"habit": "none"}, "the first stage would be empty"),
+        ("Awkward", "middle", {"habit": "views"}, "changed in place"),
+    ],
+)
+def test_bad_cuts_are_refused(tmp_path, name, cut, arguments, words):
+    with pytest.raises(StagewiseError, match=words):
+        blueprint_of(tmp_path, name, f"partition.cuts=[{cut}]", **arguments)
+
+
+def test_the_survey_tells_raw_input_from_activations(tmp_path):
+    input = [torch.ones(12, 5), torch.ones(12, 3)]
+    blueprint = blueprint_of(tmp_path, "TwoTowers", "partition.cuts=[right]", input=input)
+    survey = survey_model(blueprint, [part[:3] for part in input], run=True)
+    reads = {layer.name: any(survey.values[name].raw for name in layer.inputs) for layer in blueprint.layers}
+    assert reads["right"] and not reads["left.1"]
+    assert [layer.name for layer in survey.layers if layer.has_batch_norm] == ["left.1"]
+
+
+def test_two_sources_of_a_model_are_refused():
+    with pytest.raises(StagewiseError, match=r"model.layers and model.name are both set.*model=huggingface"):
+        make_spec(stagewise.compose(["model.name=distilbert/distilgpt2"]))
