@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.runs import compose
 
 import stagewise
 from stagewise.config.spec import make_spec
@@ -9,7 +10,6 @@ from stagewise.errors import StagewiseError
 from stagewise.model.part import Part
 from stagewise.model.sources import open_blueprint, with_tracing
 from stagewise.model.survey import survey_model
-from support.runs import compose
 
 VECTORS = torch.ones(12, 8)
 
@@ -65,7 +65,7 @@ def test_initial_weights_follow_the_seed_and_not_what_else_is_built(tmp_path):
 )
 def test_what_a_trace_would_flatten_is_refused_with_its_line(tmp_path, habit, problem, line):
     with pytest.raises(StagewiseError) as refused:
-        blueprint_of(tmp_path, "Awkward", habit=habit)
+        blueprint_of(tmp_path, "Awkward", habit=habit).vet()
     for words in (problem, "modules.py", line, "partition=single"):
         assert words in str(refused.value)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from stagewise.huggingface.library import library
 from stagewise.huggingface.processor import Processor
 from stagewise.storage.tensor_files import Stored
 from stagewise.storage.weights import open_weights
-from stagewise.tree import describe
+from stagewise.tree import describe, tensors_in
 
 _DATA_FOR = {
     "causal_lm": "token ids, with the next tokens as the target, as data=text gives",
@@ -70,8 +71,8 @@ def _as_module(spec: ModelSpec, task: str, config: str, has_cache: bool) -> Mode
 
 
 def _check_data(processor: Processor, input_name: str, batch: Batch) -> None:
-    main, target = batch.input, batch.target
-    main = main.get(input_name) if isinstance(main, dict) else main[0] if isinstance(main, list | tuple) else main
+    input, target = batch.input, batch.target
+    main: Any = input.get(input_name) if isinstance(input, Mapping) else next(iter(tensors_in(input)), None)
     wants_images = processor.task == "image_classification"
     fits = isinstance(main, Tensor) and (main.dim(), main.is_floating_point()) == (
         4 if wants_images else 2,

@@ -39,6 +39,9 @@ class Blueprint(ABC):
     def assemble(self, built: Mapping[str, BuiltLayer]) -> nn.Module:
         """The ordinary, unsplit model, from all its built layers."""
 
+    def vet(self) -> None:  # noqa: B027
+        """Checks that are too slow for every worker to repeat."""
+
     def restore_output(self, output: Any) -> Any:
         """The last layer's output as the model itself would give it, for the loss."""
         return output

@@ -10,12 +10,14 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
 from stagewise.model import calling
 from stagewise.tracebacks import user_frames
+
+_MOST_FRAMES = 3
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,11 @@ def is_torch(frame: FrameType) -> bool:
 
 
 def lines_at(frame: FrameType | None) -> str:
-    """The user's lines from the model's forward down to this frame."""
+    """The last of the user's lines between the model's forward and this frame."""
     outward = reversed(traceback.extract_stack(frame))
     inside = list(itertools.takewhile(lambda each: each.filename != calling.__file__, outward))
-    return user_frames(reversed(inside))
+    shown = filter(None, (user_frames([each]) for each in inside))
+    return "".join(reversed(list(itertools.islice(shown, _MOST_FRAMES))))
 
 
 @contextlib.contextmanager
@@ -64,13 +67,14 @@ def _free_len(value: Any) -> Any:
 
 
 class SizeRules:
-    def __init__(self, traced: Sequence[Tensor], branches: list[Assumption]) -> None:
+    def __init__(self, traced: Sequence[Tensor], branches: list[Assumption], batched: Sequence[bool]) -> None:
         """`traced` are the inputs as the forward saw them, with a symbol for each size."""
         self._sizes = [
             [size.node._expr if isinstance(size, torch.SymInt) else size for size in each.shape] for each in traced
         ]
+        self._batch_symbols = {sizes[0] for sizes in itertools.compress(self._sizes, batched)}
         self._assumptions = list(branches)
-        symbolic = [size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)]
+        symbolic: list[Any] = [size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)]
         if symbolic:
             known = symbolic[0].node.shape_env
             self._assumptions += [
@@ -79,26 +83,38 @@ class SizeRules:
                 if not (isinstance(guard.expr, sympy.Ne) and 1 in guard.expr.args)  # operations broadcast by themselves
             ]
 
+    def values_for(self, shapes: Sequence[Sequence[int]]) -> dict[Any, Any]:
+        pairs = [
+            pair for sizes, shape in zip(self._sizes, shapes, strict=True) for pair in zip(sizes, shape, strict=True)
+        ]
+        return {size: sympy.Integer(actual) for size, actual in pairs if isinstance(size, sympy.Symbol)}
+
     def broken_by(self, shapes: Sequence[Sequence[int]]) -> str | None:
         """The lines that assumed otherwise (empty if they are not known), or None if these shapes are fine."""
-        values = {}
         for sizes, shape in zip(self._sizes, shapes, strict=True):
-            if len(sizes) != len(shape):
+            fixed = [(size, actual) for size, actual in zip(sizes, shape, strict=False) if not _is_symbol(size)]
+            if len(sizes) != len(shape) or any(size != actual for size, actual in fixed):
                 return ""
-            for size, actual in zip(sizes, shape, strict=True):
-                if isinstance(size, sympy.Symbol):
-                    values[size] = sympy.Integer(actual)
-                elif isinstance(size, int | sympy.Integer) and size != actual:
-                    return ""
-        for assumption in self._assumptions:
-            condition = assumption.condition
+        values = self.values_for(shapes)
+        ones = {symbol for symbol, value in values.items() if value == 1}
+        for assumption in self._failing(values):
             # The tracer takes every size to be 2 or more, but the operations that it records do not need that.
-            excused = not assumption.is_a_branch and not isinstance(condition, sympy.Eq)
-            if excused and any(values.get(symbol) == 1 for symbol in condition.free_symbols):
-                continue
-            if condition.xreplace(values) == sympy.false:
+            excuses = ones & self._batch_symbols if assumption.is_a_branch else ones
+            fixes_a_size = isinstance(assumption.condition, sympy.Eq) and not assumption.is_a_branch
+            if fixes_a_size or not excuses & assumption.condition.free_symbols:
                 return assumption.lines
         return None
+
+    def branches_for_one_sample(self, shapes: Sequence[Sequence[int]]) -> list[str]:
+        """The lines of those that `broken_by` passes over."""
+        return [each.lines for each in self._failing(self.values_for(shapes)) if each.is_a_branch]
+
+    def _failing(self, values: dict[Any, Any]) -> list[Assumption]:
+        return [each for each in self._assumptions if each.condition.xreplace(values) == sympy.false]
+
+
+def _is_symbol(size: Any) -> bool:
+    return isinstance(size, sympy.Symbol)
 
 
 def _lines_of(place: Any) -> str:

@@ -55,6 +55,7 @@ class Survey:
 
 def survey_model(blueprint: Blueprint, sample: Any, run: bool) -> Survey:
     """With `run`, the sample (a micro-batch's input) passes through the layers, on the meta device where they allow."""
+    blueprint.vet()
     survey = Survey()
     watcher = _Watcher()
     values = {INPUT: sample}

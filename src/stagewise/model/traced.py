@@ -6,8 +6,10 @@ from it to the next, so that dropout is that of the uncut model wherever the cut
 """
 
 import base64
-import os
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +17,13 @@ from torch import Tensor, nn
 
 from stagewise.config.layers import INPUT
 from stagewise.config.schema import ModelSpec, TracingSpec
+from stagewise.model.batch_sizes import check_batch_sizes
 from stagewise.model.blueprint import BuiltLayer, attach, child_of
 from stagewise.model.existing import OUTPUT, ModuleBlueprint
+from stagewise.model.hazards import Uncuttable
 from stagewise.model.pieces import Pieces, Route
 from stagewise.model.places import find_places
-from stagewise.model.tracing import InputCheck, Sample, modules_of, trace
+from stagewise.model.tracing import InputCheck, Sample, modules_of, refusal, trace
 from stagewise.planning.plan import Layer
 from stagewise.tree import unflatten
 
@@ -28,7 +32,9 @@ class TracedBlueprint(ModuleBlueprint):
     def __init__(self, spec: ModelSpec, seed: int, tracing: TracingSpec) -> None:
         super().__init__(spec, seed)
         self._sample = Sample(**tracing.sample)
-        traces = [trace(self._model, self._caller, self._sample, mode, tracing.bf16) for mode in (True, False)]
+        self._trace = functools.partial(trace, self._model, self._caller, self._sample, bf16=tracing.bf16)
+        with self._refusing():
+            traces = [self._trace(training) for training in (True, False)]
         places = find_places(self._model, traces, tracing.cuts, tracing.stages)
         self._piece_names = list(places)
         self._modes = [
@@ -42,6 +48,18 @@ class TracedBlueprint(ModuleBlueprint):
         self._random = sorted({0, *random}) if random else []
         self.layers = [self._layer(piece) for piece in range(len(places))]
         self._held_names = self._share_out_names()
+
+    def vet(self) -> None:
+        with self._refusing():
+            traces = [mode.trace for mode in self._modes]
+            check_batch_sizes(traces, self._sample, lambda training: self._trace(training, samples=1))
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Uncuttable as why:
+            raise refusal(self._model, why) from None
 
     def _reads(self, piece: int) -> list[Route]:
         return [route for route in self._routes if piece in route[1]]
@@ -78,7 +96,7 @@ class TracedBlueprint(ModuleBlueprint):
         home = {name: own for own in reversed(held) for name in own}
         for name in [name for name in self._state if name not in home]:
             twins = [other for other in self._names[id(self._state[name])] if other in home]
-            nearest = max(twins or home, key=lambda other: len(os.path.commonprefix([name, other])), default=None)
+            nearest = max(twins or home, key=functools.partial(_kinship, name), default=None)
             (home[nearest] if nearest else held[0])[name] = None
         return [list(own) for own in held]
 
@@ -147,6 +165,11 @@ class TracedBlueprint(ModuleBlueprint):
             return [unflatten(skeleton, results[-1])] if is_last else results
 
         return run
+
+
+def _kinship(name: str, other: str) -> int:
+    """How many submodules hold both."""
+    return len(list(itertools.takewhile(bool, map(str.__eq__, name.split("."), other.split(".")))))
 
 
 def _owner(name: str) -> str:

@@ -23,8 +23,7 @@ from stagewise.tracebacks import describe_exception, user_frames
 from stagewise.tree import describe, dtype_name, flatten, unflatten
 
 _HOLDER = "model"
-_BATCH_SIZES_TRIED = (1, 2, 3, 5, 8, 16, 33, 64, 256, 1024)
-_FREE_THE_SIZE = "Use sizes only in arithmetic and as arguments of tensor operations, not in if, range() or int()"
+FREE_THE_SIZE = "Use sizes only in arithmetic and as arguments of tensor operations, not in if, range() or int()"
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,14 @@ class Sample:
             for (_, shape), batched in zip(self.tensors, self.batched, strict=True)
         ]
 
-    def zeros(self) -> list[Tensor]:
+    def zeros(self, samples: int | None = None) -> list[Tensor]:
         types = [getattr(torch, dtype) for dtype, _ in self.tensors]
-        return [torch.zeros(shape, dtype=dtype) for shape, dtype in zip(self.shapes(), types, strict=True)]
+        return [torch.zeros(shape, dtype=dtype) for shape, dtype in zip(self.shapes(samples), types, strict=True)]
 
 
 @dataclass(frozen=True)
 class Trace:
+    training: bool
     root: fx.GraphModule
     nodes: list[fx.Node]  # the operations, in order
     inputs: list[fx.Node]
@@ -88,20 +88,17 @@ class _Flat(nn.Module):
         return self.run(tensors)
 
 
-def trace(model: nn.Module, caller: Caller, sample: Sample, training: bool, bf16: bool) -> Trace:
+def trace(
+    model: nn.Module, caller: Caller, sample: Sample, training: bool, bf16: bool, samples: int | None = None
+) -> Trace:
     model.train(training)
+    export = functools.partial(_export, model, caller, sample, samples, bf16)
     try:
-        try:
-            traced = _export(model, caller, sample, bf16, "usual")
-        except StateChanged:
-            _export(model, caller, sample, bf16, "close")
-            traced = _export(model, caller, sample, bf16, "cleared")
-        for samples in (*(size for size in _BATCH_SIZES_TRIED if size < sample.most_samples), sample.most_samples):
-            if (lines := traced.rules.broken_by(sample.shapes(samples))) is not None:
-                raise Uncuttable("what it does depends on the number of samples", lines, _FREE_THE_SIZE)
-    except Uncuttable as why:
-        raise refusal(model, why) from None
-    return traced
+        return export("usual")
+    except StateChanged:
+        pass
+    export("close")
+    return export("cleared")
 
 
 def refusal(model: nn.Module, why: Uncuttable) -> StagewiseError:
@@ -124,7 +121,7 @@ class InputCheck:
         if skeleton != self._sample.skeleton or not same_types:
             lines, fix = "", "Give all batches one form, and put whatever varies in tensors"
         elif (broken := self._broken_by(tuple(tuple(tensor.shape) for tensor in tensors))) is not None:
-            lines, fix = broken, f"Pad the inputs to one size. {_FREE_THE_SIZE}"
+            lines, fix = broken, f"Pad the inputs to one size. {FREE_THE_SIZE}"
         else:
             return tensors
         first = describe(unflatten(self._sample.skeleton, self._sample.zeros()))
@@ -132,8 +129,10 @@ class InputCheck:
         raise refusal(self._model, Uncuttable(problem, lines, fix))
 
 
-def _export(model: nn.Module, caller: Caller, sample: Sample, bf16: bool, scrutiny: Scrutiny) -> Trace:
-    flat, tensors = _Flat(model, caller, sample.skeleton, scrutiny), sample.zeros()
+def _export(
+    model: nn.Module, caller: Caller, sample: Sample, samples: int | None, bf16: bool, scrutiny: Scrutiny
+) -> Trace:
+    flat, tensors = _Flat(model, caller, sample.skeleton, scrutiny), sample.zeros(samples)
     branches, seen = flat.branches, flat.seen
     free = [{axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors]
     # Types are fixed in the graph, as in `x.to(y.dtype)`, so it must see those that training will.
@@ -168,8 +167,10 @@ def _export(model: nn.Module, caller: Caller, sample: Sample, bf16: bool, scruti
             target = str(entry.target)
             held[placeholders[entry.arg.name]] = state[target] if target in state else program.constants[target]
     outputs: Any = graph.output_node().args[0]
-    rules = SizeRules(seen["inputs"], branches)
-    return Trace(program.graph_module, _operations(graph), inputs, held, outputs, seen["skeleton"], rules)  # type: ignore[arg-type]
+    rules = SizeRules(seen["inputs"], branches, sample.batched)
+    return Trace(
+        model.training, program.graph_module, _operations(graph), inputs, held, outputs, seen["skeleton"], rules
+    )
 
 
 def _operations(graph: fx.Graph) -> list[fx.Node]:
