@@ -60,6 +60,7 @@ def test_initial_weights_follow_the_seed_and_not_what_else_is_built(tmp_path):
         ("python random", "random state", "random.random()"),
         ("counter", "the attribute calls", "self.calls += 1"),
         ("memory", "the attribute memory", "h + self.memory"),
+        ("new buffer", "the buffer mean", "self.mean = 0.9"),
         ("own backward", "backward pass of its own", "_Reverse.apply(h)"),
     ],
 )
@@ -72,6 +73,13 @@ def test_what_a_trace_would_flatten_is_refused_with_its_line(tmp_path, habit, pr
 
 def test_a_tensor_that_is_only_kept_for_a_look_is_no_state(tmp_path):
     assert run(blueprint_of(tmp_path, "Awkward", habit="log"), VECTORS).shape == (12, 4)
+
+
+def test_recurrent_layers_take_any_length(tmp_path):
+    blueprint = blueprint_of(tmp_path, "Recurrent", input=torch.ones(12, 4, 8))
+    assert [layer.name for layer in blueprint.layers][1:] == ["layers.0", "layers.1", "gru"]
+    for input in (torch.randn(1, 7, 8), torch.randn(5, 2, 8)):
+        torch.testing.assert_close(run(blueprint, input), blueprint.assemble({}).train()(input))
 
 
 def test_a_length_that_would_take_another_branch_is_refused(tmp_path):

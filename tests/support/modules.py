@@ -118,6 +118,7 @@ class Awkward(nn.Module):
         super().__init__()
         self.first, self.middle, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)
         self.habit, self.calls, self.memory = habit, 0, None
+        self.register_buffer("mean", torch.zeros(8))
 
     def forward(self, x):
         h = self.first(x)
@@ -138,6 +139,8 @@ class Awkward(nn.Module):
         if self.habit == "memory":
             h = h if self.memory is None else h + self.memory
             self.memory = h.detach().mean(0)
+        if self.habit == "new buffer":
+            self.mean = 0.9 * self.mean + h.detach().mean(0)
         if self.habit == "log":
             self.memory = h.detach()
         if self.habit == "own backward":
@@ -171,6 +174,23 @@ class Initialised(nn.Module):
     def eye_of(self, size):
         self.eye = nn.Parameter(torch.empty(size, size))
         return self.eye
+
+
+class Recurrent(nn.Module):
+    """Also slices a ModuleList, holds one module under two names, and reads `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 4, batch_first=True, bidirectional=True)
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+        self.again = self.layers[0]
+        self.gru = nn.GRU(8, 4, num_layers=2, batch_first=True)
+
+    def forward(self, x):
+        h = self.lstm(x)[0]
+        for layer in self.layers[:2]:
+            h = layer(h) * h.data
+        return self.gru(self.again(h))[1][-1]
 
 
 class Wide(nn.Module):

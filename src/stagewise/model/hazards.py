@@ -19,7 +19,8 @@ from stagewise.tree import tensors_in
 # A forward that changes Python's state is traced again to find the line, and once more if the change is harmless.
 Scrutiny = Literal["usual", "close", "cleared"]
 _PYTHON_RANDOM = "Python's or numpy's random state"
-_USE_A_BUFFER = "Keep it in a buffer"
+_IN_PLACE = "Keep the value in a buffer, and change that in place, as with copy_() or += under torch.no_grad()"
+_DATA: Any = Tensor.data
 
 
 class Uncuttable(Exception):
@@ -38,6 +39,14 @@ class _Watcher(TorchFunctionMode):
         self.left_over = WeakTensorKeyDictionary()  # by an earlier call, with the attribute that holds each
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # inside torch.cond
+            return func(*args, **(kwargs or {}))
+        if func == _DATA.__get__:
+            func = Tensor.detach  # which the tracer can follow
+        elif func == _DATA.__set__:
+            raise Uncuttable(
+                "it assigns to a tensor's .data, which a trace would lose", lines_at(sys._getframe()), _IN_PLACE
+            )
         # Forward-mode gradients are off only inside an autograd.Function, and in inference mode.
         in_a_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         if in_a_function or func is Tensor.register_hook:
@@ -50,7 +59,7 @@ class _Watcher(TorchFunctionMode):
         read, made = tensors_in([args, kwargs]), tensors_in(result)
         for name in [self.left_over[tensor] for tensor in read if made and tensor in self.left_over]:
             problem = f"it reads what an earlier call left in {name}, which a trace would never do"
-            raise Uncuttable(problem, lines_at(sys._getframe()), _USE_A_BUFFER)
+            raise Uncuttable(problem, lines_at(sys._getframe()), _IN_PLACE)
         if any(tensor in self.from_input for tensor in read):
             self.from_input.update(dict.fromkeys(made))
         return result
@@ -65,7 +74,7 @@ def call_watched(model: nn.Module, call: Callable[[], Any], inputs: Sequence[Ten
         for name in [name for name, value in before.items() if now.get(name) != value]:
             if scrutiny == "usual":
                 raise StateChanged
-            fix = "Draw with torch.rand, and choose with torch.where" if name == _PYTHON_RANDOM else _USE_A_BUFFER
+            fix = "Draw with torch.rand, and choose with torch.where" if name == _PYTHON_RANDOM else _IN_PLACE
             raise Uncuttable(f"it changes {name}, which a trace would do only once", lines(), fix)
 
     with _Watcher(inputs) as watcher:
@@ -112,4 +121,10 @@ def _attributes(modules: list[tuple[str, nn.Module]]) -> list[tuple[str, Any]]:
 def _python_state(modules: list[tuple[str, nn.Module]]) -> dict[str, Any]:
     numpy_state: Any = np.random.get_state()
     numbers = {name: repr(value) for name, value in _attributes(modules) if type(value) in (int, float)}
-    return {_PYTHON_RANDOM: (random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]), **numbers}
+    buffers = {
+        f"which tensor the buffer {f'{path}.{name}'.lstrip('.')} is": id(buffer)
+        for path, module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    }
+    return {_PYTHON_RANDOM: (random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]), **numbers, **buffers}

@@ -5,7 +5,7 @@ import functools
 import operator
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stagewise.errors import StagewiseError
 from stagewise.model.calling import Caller
 from stagewise.model.hazards import Scrutiny, StateChanged, Uncuttable, call_watched
+from stagewise.model.recurrent import recurrent_shapes
 from stagewise.model.sizes import Assumption, SizeRules, watching_sizes
 from stagewise.tracebacks import describe_exception, user_frames
 from stagewise.tree import describe, dtype_name, flatten, unflatten
 
 _HOLDER = "model"
+_MODULES = "stagewise.modules"
 FREE_THE_SIZE = "Use sizes only in arithmetic and as arguments of tensor operations, not in if, range() or int()"
 
 
@@ -138,7 +140,7 @@ def _export(
     # Types are fixed in the graph, as in `x.to(y.dtype)`, so it must see those that training will.
     precision = torch.autocast("cpu", torch.bfloat16, cache_enabled=False) if bf16 else contextlib.nullcontext()
     try:
-        with warnings.catch_warnings(), torch.enable_grad(), precision:
+        with warnings.catch_warnings(), torch.enable_grad(), precision, recurrent_shapes(), _naming_modules(model):
             warnings.simplefilter("ignore")
             program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,), strict=False)
     except (Uncuttable, StateChanged, StagewiseError):
@@ -188,7 +190,22 @@ def _operations(graph: fx.Graph) -> list[fx.Node]:
     return list(nodes)
 
 
+@contextlib.contextmanager
+def _naming_modules(model: nn.Module) -> Iterator[None]:
+    """The tracer's own record has made-up paths where a module is shared or a ModuleList is sliced."""
+    running: list[tuple[str, contextlib.ExitStack]] = []
+
+    def enter(path: str, *_: Any) -> None:
+        running.append((path, contextlib.ExitStack()))
+        running[-1][1].enter_context(fx.traceback.annotate({_MODULES: [path for path, _ in running]}))
+
+    with fx.traceback.preserve_node_meta(), contextlib.ExitStack() as hooks:
+        for path, module in list(model.named_modules())[1:]:
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, path), prepend=True))
+            hooks.enter_context(module.register_forward_hook(lambda *_: running.pop()[1].close(), always_call=True))
+        yield
+
+
 def modules_of(node: fx.Node) -> list[str]:
     """The submodules that were running, outermost first."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return [path.removeprefix(f"{_HOLDER}.") for path in paths if path.startswith(f"{_HOLDER}.")]
+    return node.meta.get("custom", {}).get(_MODULES, [])
