@@ -33,6 +33,7 @@ model:
   freeze: []  # layers or parameters that are not trained; * is a wildcard
   weights: null  # initial weights: a .safetensors file, or the weights/ folder of a run
   partial_weights: false  # load only the tensors that fit, and leave the rest as initialised
+  adamw_lr: 0.002  # the default of optimizer.lr under optimizer=adamw
 
 data:
   train: null  # {_target_: ...} that gives a torch Dataset of (input, target)

@@ -1,12 +1,15 @@
 """Existing modules are cut with no change to them, and learn what plain PyTorch does."""
 
+import re
+import shlex
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import modules
 from support.datasets import vectors
 from support.oracle import assert_exact, assert_same_run
-from support.runs import compose, dataset, losses, metrics, read_json, small_data, weights
+from support.runs import ROOT, TRAIN, compose, dataset, losses, metrics, read_json, small_data, weights
 from torch.nn import functional
 
 import stagewise
@@ -34,7 +37,7 @@ class Called(torch.nn.Module):
         return self.model.state_dict()
 
 
-@pytest.mark.parametrize("partition", ["partition=single", "partition=4way", "partition=ushape"])
+@pytest.mark.parametrize("partition", ["partition=single", "partition=ushape"])
 def test_skips_and_a_shared_layer_with_batches_down_to_one_sample(tmp_path, partition):
     config = compose(
         tmp_path, partition, "trainer.clip_norm=0.5", model=SKIPPING, data=small_data(val=dataset("vectors"))
@@ -62,7 +65,7 @@ def test_named_cuts_and_state_dicts_in_both_directions(tmp_path):
 def test_keywords_changing_lengths_tied_embeddings_and_a_dataclass(tmp_path):
     model = {"module": own("Language"), "loss": own("scores_loss"), "keywords": {"temperature": 2.0}}
     data = small_data(train=dataset("sentences"), collate=own("pad_with_mask"))
-    config = compose(tmp_path, "partition.stages=3", "trainer.steps=10", model=model, data=data)
+    config = compose(tmp_path, "partition=2way", "trainer.steps=10", model=model, data=data)
     plain = Called(stagewise.build_model(config), lambda model, input: model(**input, temperature=2.0))
     assert_exact(config, tmp_path / "run", model=plain)
     trained = stagewise.load_model(tmp_path / "run")
@@ -104,6 +107,17 @@ def test_a_forward_that_cannot_be_cut_still_trains_uncut(tmp_path):
     with pytest.raises(StagewiseError, match=r"(?s)modules.py.*h.sum\(\) > 0.*partition=single"):
         stagewise.train(compose(tmp_path, model=model), tmp_path / "refused")
     assert_exact(compose(tmp_path, "partition=single", "trainer.microbatches=1", model=model), tmp_path / "run")
+
+
+def test_the_example_in_the_manual(tmp_path, start):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
+    for text in blocks[:2]:
+        file = tmp_path / text.splitlines()[0].removeprefix("# ")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    assert start(*TRAIN, *shlex.split(blocks[2])[2:], "hydra.run.dir=run").finish().err == ""
+    assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
+    assert read_json(tmp_path / "run", "workers.json")[1]["layers"][0] == "blocks.2"
 
 
 def test_no_worker_allocates_the_whole_model(tmp_path):

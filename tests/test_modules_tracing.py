@@ -113,6 +113,11 @@ def test_the_survey_tells_raw_input_from_activations(tmp_path):
     assert [layer.name for layer in survey.layers if layer.has_batch_norm] == ["left.1"]
 
 
+def test_an_input_with_text_in_it_is_refused_before_it_is_described_to_other_hosts(tmp_path):
+    with pytest.raises(StagewiseError, match=r"holds a str.*partition=single"):
+        blueprint_of(tmp_path, "TwoTowers", input=[VECTORS, ["private"] * 12])
+
+
 def test_two_sources_of_a_model_are_refused():
     with pytest.raises(StagewiseError, match=r"model.layers and model.name are both set.*model=huggingface"):
         make_spec(stagewise.compose(["model.name=distilbert/distilgpt2"]))

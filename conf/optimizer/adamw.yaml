@@ -1,3 +1,3 @@
 _target_: torch.optim.AdamW  # any torch.optim class; the other keys are its arguments
-lr: 0.002  # learning rate
+lr: ${model.adamw_lr}  # 0.002, or 5e-5 for model=huggingface
 weight_decay: 0.01  # decoupled weight decay

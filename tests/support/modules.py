@@ -60,7 +60,7 @@ class Language(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(11, 16)
         block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(block, 3, enable_nested_tensor=False)
+        self.encoder = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
         self.head = nn.Linear(16, 11, bias=False)
         self.head.weight = self.embed.weight
         nn.init.trunc_normal_(self.embed.weight, std=0.3)

@@ -32,6 +32,7 @@ class ModelSpec:
     freeze: tuple[str, ...]
     weights: str | None
     partial_weights: bool
+    adamw_lr: float | None = None  # read only by conf/optimizer/adamw.yaml
     module: Node | None = None
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
     output: str | None = None

@@ -47,6 +47,7 @@ def adopt(
     if processor.task != "causal_lm":
         _set_labels(config, batch, facts, (fitted or {}).get("classes"))
     config.architectures, config.dtype = [kind.__name__], torch.float32
+    config.name_or_path = ""  # a path on this host
     text = config.to_json_string(use_diff=False)
     with torch.device("meta"):
         sketch = from_config(processor.task, text)

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves
 
 from stagewise.errors import StagewiseError
 from stagewise.model.calling import Caller
@@ -39,6 +40,11 @@ class Sample:
 
     @classmethod
     def of(cls, input: Any, samples: int, most_samples: int) -> "Sample":
+        for leaf in [leaf for leaf in tree_leaves(input) if not isinstance(leaf, Tensor | None)]:
+            raise StagewiseError(
+                f"The model cannot be cut: its input {describe(input)} holds a {type(leaf).__name__}, which a trace "
+                "would fix. Put what varies in tensors and constants in model.keywords, or use partition=single."
+            )
         skeleton, tensors = flatten(input)
         forms = tuple((dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
         return cls(skeleton, forms, tuple(tensor.shape[:1] == (samples,) for tensor in tensors), most_samples)
