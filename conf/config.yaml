@@ -24,9 +24,6 @@ model:
   module: null  # in place of layers: {_target_: ...} that gives any nn.Module
   keywords: {}  # constant keyword arguments for the module's forward
   output: null  # the key, field or index of the module's output that the loss gets. Default: all of it
-  name: null  # model=huggingface: a name on the hub, or a folder
-  task: null  # model=huggingface: causal_lm, text_classification or image_classification. Default: by model and data
-  config: {}  # model=huggingface: changes to its config.json, as {attn_pdrop: 0.0}
   loss: {_target_: torch.nn.CrossEntropyLoss}  # called as loss(output, target)
   reduction: auto  # how your own loss combines samples: mean, sum, or batch (it needs the whole batch)
   tie: []  # groups of parameter names that are one parameter; the first gives the initial value

@@ -116,6 +116,11 @@ def test_mistakes_are_refused(tmp_path, kind, overrides, words):
         stagewise.build_model(config)
 
 
+def test_a_missing_name_is_asked_for():
+    with pytest.raises(StagewiseError, match=r"Add model.name="):
+        make_spec(stagewise.compose(["model=huggingface"]))
+
+
 def test_missing_files_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     folder = save_tiny("gpt2", tmp_path / "gpt2")
     config = compose_pretrained(tmp_path, folder, "windows")

@@ -120,4 +120,4 @@ def test_an_input_with_text_in_it_is_refused_before_it_is_described_to_other_hos
 
 def test_two_sources_of_a_model_are_refused():
     with pytest.raises(StagewiseError, match=r"model.layers and model.name are both set.*model=huggingface"):
-        make_spec(stagewise.compose(["model.name=distilbert/distilgpt2"]))
+        make_spec(stagewise.compose(["+model.name=distilbert/distilgpt2"]))

@@ -5,17 +5,17 @@ import torch
 from PIL import Image
 
 WORDS = ["[PAD]", "[UNK]", "red", "green", "blue", "fish", "bird", "one", "two", "sings", "swims"]
-_SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOKENS = {"vocab_size": len(WORDS), "bos_token_id": 1, "eos_token_id": 1}
 TINY = {
     "gpt2": (
         "GPT2LMHeadModel",
-        {"n_embd": 16, "n_layer": 2, "n_head": 2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, **_TOKENS},
+        {"n_embd": 16, "n_layer": 1, "n_head": 2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, **_TOKENS},
     ),
     "llama": ("LlamaForCausalLM", {"num_key_value_heads": 1, "tie_word_embeddings": True, **_SMALL, **_TOKENS}),
     "distilbert": (
         "DistilBertForMaskedLM",
-        {"dim": 16, "hidden_dim": 32, "n_layers": 2, "n_heads": 2, "vocab_size": len(WORDS), "initializer_range": 0.3}
+        {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2, "vocab_size": len(WORDS), "initializer_range": 0.3}
         | dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0),
     ),
     "resnet": (
@@ -33,7 +33,7 @@ def save_tiny(kind, folder):
     name, settings = TINY[kind]
     model_class = getattr(transformers, name)
     torch.manual_seed(0)
-    model_class(model_class.config_class(**settings)).save_pretrained(folder, max_shard_size="20KB")
+    model_class(model_class.config_class(**settings)).save_pretrained(folder, max_shard_size="10KB")
     if "vocab_size" in settings:
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]"))
         words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
