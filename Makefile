@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test lint
+.PHONY: setup run test bench lint
 
 setup: .venv/.installed
 
@@ -14,7 +14,11 @@ run: setup
 	$(BIN)/python train.py $(ARGS)
 
 test: setup
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+
+bench: setup
+	$(BIN)/python benchmarks/throughput.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

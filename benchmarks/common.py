@@ -1,6 +1,7 @@
-"""What the benchmarks share. They run stagewise through train.py, and borrow the tests' helpers."""
+"""What the benchmarks share. They run stagewise through its public entry points, and borrow the tests' helpers."""
 
 import contextlib
+import json
 import statistics
 import sys
 import tempfile
@@ -26,6 +27,14 @@ def train(directory, *overrides, prefix=(), seconds=3600):
     return run_dir
 
 
+def sweep(directory, overrides, variants, prefix=()):
+    """One run for each list of further overrides, from one launcher. Returns the run directories."""
+    home = Path(tempfile.mkdtemp(dir=directory))
+    (home / "jobs.json").write_text(json.dumps([overrides, variants]))
+    Command([*prefix, sys.executable, __file__], home, ENVIRONMENT).finish(0, 3600)
+    return [home / str(number) for number in range(len(variants))]
+
+
 @contextlib.contextmanager
 def cloud(directory, vm_prefix=(), **link):
     """A laptop and a serving VM behind NAT. Gives the prefix and the overrides for `train`."""
@@ -43,3 +52,12 @@ def step_seconds(run_dir, warm_up=2):
 
 def spread(values, style=".2f"):
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+if __name__ == "__main__":
+    import stagewise
+
+    shared, variants = json.loads(Path("jobs.json").read_text())
+    config_dir = shared[1] if shared[0] == "--config-dir" else None
+    for number, own in enumerate(variants):
+        stagewise.train(stagewise.compose([*shared[2 * bool(config_dir) :], *own], config_dir), str(number))

@@ -8,7 +8,7 @@ defaults:
   - topology: local
   - interface: auto
   - timeouts: default
-  - schedule: 1f1b
+  - schedule: zero_bubble
   - optimizer: adamw
   - lr_scheduler: constant
   - trainer: default
@@ -17,7 +17,7 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0  # decides initial weights, batch order and dropout
-action: train  # train, evaluate, predict, doctor (check the network) or serve (on a cloud VM)
+action: train  # train, evaluate, predict, plan (show the cut), doctor (check the network) or serve (on a cloud VM)
 
 model:
   layers: {}  # name: {_target_: ...}, in order; _repeat_ and _inputs_ are optional
@@ -45,6 +45,8 @@ partition:
   stages: 2  # how many stages, balanced by estimated compute
   cuts: []  # the first layer of each later stage; when given, it sets the number of stages
   placement: null  # each stage's worker, as [0,1,0], or ushape. Default: a worker each
+  measure: false  # choose the cuts by timing the layers and links on the workers
+  memory_gb: null  # what each worker may use. Default: its share of its host
 
 topology:
   kind: local  # set by the option that you choose
@@ -71,8 +73,11 @@ timeouts:
   shutdown: 30  # seconds for workers to exit before they are killed
 
 schedule:
-  kind: 1f1b  # set by the option that you choose
-  in_flight: null  # micro-batches that the first stage may run ahead. Default: one a stage; all in the cloud
+  kind: zero_bubble  # set by the option that you choose
+  recompute: false  # keep only each layer's input, and compute the rest again in the backward pass
+  defer_mb: 512  # zero_bubble: memory that a stage may hold for weight gradients that it has put off
+  chunks: 2  # interleaved: stages for each worker
+  in_flight: null  # micro-batches that the first stage may run ahead. Default: the schedule's; all in the cloud
 
 optimizer:
   groups: []  # other settings by parameter pattern: [{params: ["*.bias"], weight_decay: 0}]

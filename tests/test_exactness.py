@@ -9,7 +9,7 @@ from torch import nn
 
 import stagewise
 
-SCHEDULES = ["1f1b", "gpipe"]
+SCHEDULES = ["zero_bubble", "1f1b", "gpipe", "interleaved"]
 BACKENDS = ["rpc", "gloo", "grpc"]
 
 

@@ -1,12 +1,14 @@
 import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stagewise.planning.partition import balance, connect, cut
 from stagewise.planning.plan import Edge, Layer
-from stagewise.planning.schedule import BACKWARD, FORWARD, Action, schedule
+from stagewise.planning.schedule import BACKWARD, FORWARD, WEIGHTS, Action, schedule
+from stagewise.planning.simulation import Deadlock, LinkSpeed, Times, Traffic, simulate
 
 
 @st.composite
@@ -56,11 +58,20 @@ def needs(action, stages):
     return [Action(FORWARD, stage, microbatch), *(Action(BACKWARD, s, microbatch) for s in range(stage + 1, stages))]
 
 
-@given(st.sampled_from(["1f1b", "gpipe"]), placements(), st.integers(1, 9), st.none() | st.integers(1, 10))
+@given(
+    st.sampled_from(["zero_bubble", "1f1b", "gpipe", "interleaved"]),
+    placements(),
+    st.integers(1, 9),
+    st.none() | st.integers(1, 10),
+)
 def test_schedules_do_everything_once_without_deadlock(kind, workers, microbatches, in_flight):
     actions = schedule(kind, workers, microbatches, in_flight)
     everything = itertools.product((FORWARD, BACKWARD), range(len(workers)), range(microbatches))
-    assert sorted(play(actions, len(workers))) == sorted(everything)
+    assert sorted(each for each in play(actions, len(workers)) if each.kind != WEIGHTS) == sorted(everything)
+    for stage, worker in enumerate(workers):
+        last = [action for action in actions[worker] if action.stage == stage][-1]
+        assert last == (WEIGHTS if kind == "zero_bubble" else BACKWARD, stage, microbatches - 1)
+    assert forecast(actions, workers).step_seconds >= 3 * microbatches * max(Counter(workers).values())
     assert all(workers[action.stage] == worker for worker, own in enumerate(actions) for action in own)
 
 
@@ -69,3 +80,30 @@ def test_1f1b_fills_the_pipeline_and_holds_no_more(stages, microbatches):
     for stage, own in enumerate(schedule("1f1b", tuple(range(stages)), microbatches)):
         held = itertools.accumulate(1 if action.kind == FORWARD else -1 for action in own)
         assert max(held) == min(stages - stage, microbatches)
+
+
+def forecast(actions, workers, **more):
+    chain = [Traffic(stage, stage + 1, 100, 100) for stage in range(len(workers) - 1)]
+    return simulate(actions, workers, [Times(1, 1, 1)] * len(workers), chain, **more)
+
+
+@given(st.sampled_from(["1f1b", "gpipe"]), st.integers(1, 6), st.integers(1, 12))
+def test_the_simulator_gives_the_textbook_bubble(kind, stages, microbatches):
+    workers = tuple(range(stages))
+    played = forecast(schedule(kind, workers, microbatches), workers)
+    assert played.step_seconds == 3 * (microbatches + stages - 1)
+    assert played.idle_share == pytest.approx((stages - 1) / (microbatches + stages - 1))
+
+
+def test_better_schedules_idle_less_and_a_slow_link_is_the_limit():
+    assert forecast(schedule("zero_bubble", (0, 1), 8), (0, 1)).idle_share == 0
+    plain, dealt = (forecast(schedule("1f1b", own, 8), own) for own in ((0, 1, 2, 3), (0, 1, 2, 3) * 2))
+    assert dealt.idle_share < plain.idle_share
+    assert forecast(schedule("zero_bubble", (0, 1, 2, 3), 8), (0, 1, 2, 3)).idle_share < 0.6 * plain.idle_share
+    assert forecast(schedule("zero_bubble", (0, 1), 8, 8), (0, 1), link=lambda *_: LinkSpeed(0, 10)).step_seconds > 80
+
+
+def test_the_simulator_finds_a_deadlock():
+    first, second = schedule("gpipe", (0, 1), 2)
+    with pytest.raises(Deadlock):
+        forecast(((first[0], first[2], first[1], first[3]), second), (0, 1))

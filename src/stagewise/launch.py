@@ -21,7 +21,7 @@ def launch(job: Job) -> RunResult:
         job = dataclasses.replace(job, continuing=True)
     try:
         job.run_dir.mkdir(parents=True, exist_ok=True)
-        if job.spec.topology.kind == "local":
+        if job.spec.topology.kind == "local" or (job.spec.action == "plan" and not job.spec.partition.measure):
             return coordinate(job, Topology())
         return importlib.import_module(f"stagewise.cluster.{job.spec.topology.kind}").run(job)
     except StagewiseError as error:

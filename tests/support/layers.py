@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 Pair = namedtuple("Pair", ["left", "right"])
 
@@ -152,3 +153,31 @@ class Glutton(nn.Module):
 class Join(nn.Module):
     def forward(self, *values):
         return torch.cat(values, 1)
+
+
+class Awkward(nn.Module):
+    """A linear layer, large enough for its weight gradient to be put off, used in a way that could go wrong."""
+
+    def __init__(self, how, width=128):
+        super().__init__()
+        self.how, self.linear = how, nn.Linear(width, width)
+        self.offset = nn.Parameter(torch.zeros(width))
+        if how == "hook" and not self.offset.is_meta:
+            self.linear.weight.register_hook(lambda gradient: gradient * 3)
+        if how == "parametrized":
+            nn.utils.parametrizations.weight_norm(self.linear)
+
+    def forward(self, x):
+        if self.how == "in place":
+            return self.linear(x[:, None]).relu_()[:, 0]
+        if self.how == "twice":
+            return self.linear(self.linear(x).tanh()) + x @ self.linear.weight
+        if self.how == "checkpoint":
+            return checkpoint(lambda y: self.linear(y).tanh(), x, use_reentrant=False)
+        if self.how == "inner gradient":
+            return torch.autograd.grad(self.linear(x).tanh().sum(), x, create_graph=True)[0] + x
+        if self.how == "vmap":
+            return torch.vmap(self.linear)(x)
+        if self.how == "shared gradient":
+            return self.linear(x) + self.offset.view(1, -1)
+        return self.linear(x)

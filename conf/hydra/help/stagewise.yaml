@@ -14,6 +14,7 @@ template: |
   stagewise topology=manual topology.master=HOST topology.rank=N   type on each host
   stagewise action=serve                              on a cloud VM; then, at home:
   stagewise topology=cloud topology.hosts=[ADDRESS]
+  stagewise action=plan partition=4way                show stages, memory and predicted speed
   stagewise action=doctor topology=...                check the network, train nothing
   stagewise trainer.resume=outputs/RUN                go on from a checkpoint
 

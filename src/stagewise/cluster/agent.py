@@ -1,15 +1,8 @@
 """The supervisor on one host. It runs no user code, so it can always answer, and always kill."""
 
 import dataclasses
-import math
-import os
-import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import psutil
 
 from stagewise.cluster.probes import Probes
 from stagewise.cluster.process import WorkerProcess
@@ -20,21 +13,6 @@ from stagewise.net.connection import Connection, Message, next_message, ping_int
 from stagewise.net.interfaces import choose_interface
 
 _KILL_SECONDS = 10.0
-
-
-def describe_this_host() -> dict[str, Any]:
-    return {"name": socket.gethostname(), "cores": usable_cores()}
-
-
-def usable_cores() -> int:
-    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        allowed = min(allowed, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        pass  # no container limits it
-    return min(physical, allowed)
 
 
 class Agent:

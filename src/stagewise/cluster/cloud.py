@@ -107,7 +107,7 @@ class _Cloud(Topology):
             raise
         ranks = [rank for rank, own in self._server_of.items() if own == server]
         name = host if port == self._spec.port else addresses.show_endpoint(host, port)
-        fleet.hosts.append(Host(connection, ranks, name, answer["cores"]))
+        fleet.hosts.append(Host(connection, ranks, name, answer["cores"], answer["memory"]))
 
     def _dial(self, server: int) -> Channel:
         host, port = self._servers[server]

@@ -1,19 +1,25 @@
 """Sees a run through: it starts attempts until one ends, and records how."""
 
 import contextlib
-from typing import Any
 
-from stagewise.cluster.attempt import Attempt, prepare
+from stagewise.cluster.attempt import Attempt
+from stagewise.cluster.crew import Crew
 from stagewise.cluster.fleet import Fleet, HostLost, Interrupted
 from stagewise.cluster.job import Job
 from stagewise.cluster.origin import Origin
+from stagewise.cluster.prepared import Prepared, prepare
+from stagewise.cluster.sizing import check_fit, choose_plan
 from stagewise.cluster.topology import Topology
 from stagewise.errors import Fault, StagewiseError, counted
 from stagewise.net.connection import Message
+from stagewise.planning.disclosure import disclose
+from stagewise.planning.plan import Plan
+from stagewise.planning.planner import Planner
+from stagewise.report import doctor
 from stagewise.report.result import RunResult
 from stagewise.report.run import RunReport, shown_path
 from stagewise.signals import on_stop_signal
-from stagewise.storage.checkpoints import CheckpointFolder
+from stagewise.storage.checkpoints import Checkpoint, CheckpointFolder
 from stagewise.storage.weights import export_weights
 
 _STATISTICS = ("peak_rss_mb", "bytes_sent", "busy_fraction")
@@ -32,14 +38,16 @@ class _Coordinator:
         self._fleet = Fleet(job, self._report)
         self._folder = CheckpointFolder(job.run_dir / "checkpoints")
         self._result = RunResult(job.run_dir, "failed", restarts=job.restarts, resumed_from=job.spec.trainer.resume)
-        self._prepared: dict[str, Any] | None = None
+        self._prepared: Prepared | None = None
+        self._plan: Plan | None = None
 
     def run(self) -> RunResult:
         result, fleet = self._result, self._fleet
         with on_stop_signal(fleet.signal):
             try:
                 self._topology.open(fleet)
-                self._conclude(*self._attempt_until_done())
+                self._work_until_done()
+                result.status = "completed"
             except Interrupted:
                 result.status = "interrupted"
             except StagewiseError as error:
@@ -60,37 +68,54 @@ class _Coordinator:
                 self._topology.close(fleet, result)
         return result
 
-    def _attempt_until_done(self) -> tuple[Attempt, dict[int, Message]]:
-        fleet, again = self._fleet, False
+    def _work_until_done(self) -> None:
+        again = False
         while True:
             try:
-                self._folder.tidy()
-                origin = Origin(self._job, self._folder, self._report.warn, again or self._job.continuing)
-                is_first = self._prepared is None
-                self._prepared = self._prepared or prepare(fleet, origin)
-                attempt = Attempt(fleet, self._topology, self._prepared, origin, again=not is_first)
-                if is_first:
-                    self._announce(self._prepared)
-                if origin.checkpoint or again:
-                    source = (
-                        origin.checkpoint and f"step {origin.checkpoint.step} ({shown_path(origin.checkpoint.path)})"
-                    )
-                    self._report.note(f"Starting from {source or 'the beginning: there is no checkpoint yet'}.")
-                return attempt, attempt.run()
+                return self._work(again)
             except Fault as fault:
                 self._recover_from(fault)
                 again = True
 
-    def _announce(self, prepared: dict[str, Any]) -> None:
-        partition, spec = self._spec.partition, self._spec
+    def _work(self, again: bool) -> None:
+        fleet, report = self._fleet, self._report
+        self._folder.tidy()
+        origin = Origin(self._job, self._folder, report.warn, again or self._job.continuing)
+        prepared = self._prepared = self._prepared or prepare(fleet, origin.description, bool(origin.checkpoint))
+        planner, is_first = Planner(prepared.spec, prepared.survey), self._plan is None
+        plan = self._plan = self._plan or choose_plan(fleet, self._topology, planner, prepared, again)
+        if self._spec.action == "plan":
+            return
+        attempt = Attempt(fleet, prepared, plan, origin)
+        if is_first:
+            self._announce(prepared, plan)
+        crew = Crew(fleet, self._topology, prepared.spec, plan, again)
+        if is_first:
+            crew.introduce()
+        if self._spec.action == "doctor":
+            crew.start("doctor", {}, lambda _: {})
+            done = crew.finish("measuring the links")
+            report.note(doctor.worker_table([{**worker, **done[worker["rank"]]} for worker in crew.workers]))
+            report.note(doctor.link_table([link for own in done.values() for link in own["links"]]))
+            return
+        if is_first:
+            check_fit(fleet, planner, plan)
+        if origin.checkpoint or again:
+            source = origin.checkpoint and f"step {origin.checkpoint.step} ({shown_path(origin.checkpoint.path)})"
+            report.note(f"Starting from {source or 'the beginning: there is no checkpoint yet'}.")
+        self._conclude(attempt.run(crew), attempt.services.last_saved, prepared)
+
+    def _announce(self, prepared: Prepared, plan: Plan) -> None:
+        spec = prepared.spec
+        notes, warnings = disclose(spec, plan, prepared.survey) if spec.topology.kind == "cloud" else ([], [])
         self._report.note(
-            f"{counted(prepared['parameters'], 'parameter')} in {counted(partition.stage_count, 'stage')} on "
-            f"{counted(partition.workers, 'worker')} ({spec.backend.kind}, {prepared['plan']['schedule']}); "
+            f"{counted(prepared.survey.parameter_count, 'parameter')} in {counted(len(plan.stages), 'stage')} on "
+            f"{counted(plan.workers, 'worker')} ({spec.backend.kind}, {plan.schedule}); "
             f"writing to {shown_path(self._job.run_dir)}"
         )
-        for note in prepared["notes"]:
+        for note in (*prepared.notes, *notes):
             self._report.note(note)
-        for warning in prepared["warnings"]:
+        for warning in (*prepared.warnings, *warnings):
             self._report.warn(warning)
 
     def _recover_from(self, fault: Fault) -> None:
@@ -108,7 +133,7 @@ class _Coordinator:
         self._fleet.tell_hosts(text)
         self._fleet.halt(self._spec.timeouts.shutdown)
 
-    def _conclude(self, attempt: Attempt, done: dict[int, Message]) -> None:
+    def _conclude(self, done: dict[int, Message], saved: Checkpoint | None, prepared: Prepared) -> None:
         result, outcome = self._result, done[0]
         result.workers = [{"rank": rank, **{key: own.get(key) for key in _STATISTICS}} for rank, own in done.items()]
         if self._spec.action == "train":
@@ -117,12 +142,11 @@ class _Coordinator:
             raise StagewiseError(outcome["error"])
         if outcome.get("stopped"):
             raise Interrupted
-        if saved := attempt.services.last_saved:
+        if saved:
             result.val_loss = saved.manifest["val_loss"]
-            assert self._prepared
-            pretrained = self._prepared["pretrained"]
-            export_weights(saved, self._job.run_dir / "weights", pretrained["copies"], pretrained["texts"])
-        result.status = "completed"
+            export_weights(
+                saved, self._job.run_dir / "weights", prepared.pretrained["copies"], prepared.pretrained["texts"]
+            )
 
     def _resume_command(self) -> str | None:
         if self._result.status == "completed" or self._spec.action != "train" or not self._prepared:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.cluster.agent import Agent, describe_this_host
+from stagewise.cluster.agent import Agent
+from stagewise.cluster.capacity import describe_this_host
 from stagewise.cluster.job import Job
 from stagewise.errors import Fault, StagewiseError
 from stagewise.net.channel import SocketChannel
@@ -36,6 +37,7 @@ class Host:
     ranks: list[int]
     name: str
     cores: int
+    memory: int
     threads: int | None = None  # where a scheduler has granted each worker its own
     is_own: bool = False
     toward: str | None = None  # an address whose route shows this host's interface
@@ -55,6 +57,7 @@ class Fleet:
         self._ctrl_c_count = self._halts = 0
         self._broken_link: tuple[float, str] | None = None
         self._kept: dict[str, dict[int, Message]] = {}
+        self._spawned: set[int] = set()
         self._own_agent: threading.Thread | None = None
 
     def add_own_host(self, ranks: Iterable[int], key: bytes, threads: int | None = None) -> Host:
@@ -84,7 +87,15 @@ class Fleet:
         return f"worker {rank} on {on}" if on and self.job.spec.topology.kind != "local" else f"worker {rank}"
 
     def spawn(self, rank: int) -> None:
-        self.host_of(rank).connection.send("spawn", rank=rank)
+        """Unless it is running already."""
+        if rank not in self._spawned:
+            self._spawned.add(rank)
+            self.host_of(rank).connection.send("spawn", rank=rank)
+
+    def neighbours(self, rank: int) -> list[int]:
+        """The workers on the same machine, this one included."""
+        name = self.host_of(rank).name
+        return [other for host in self.hosts if host.name == name for other in host.ranks]
 
     def send(self, rank: int, kind: str, **fields: Any) -> None:
         self.host_of(rank).connection.send(kind, to=rank, **fields)
@@ -132,6 +143,8 @@ class Fleet:
             self.report.worker_output(rank, message["blob"])
         elif kind == "closed":
             self.lose(host, message["reason"], message["silent"])
+        elif kind == "progress":
+            self.last_progress = time.monotonic()
         elif kind == "signal":
             self._on_signal({"name": message["name"]})
         elif kind in self.handlers:
@@ -209,6 +222,7 @@ class Fleet:
                 self.hosts.remove(host)
                 host.connection.close()
         self._kept.clear()
+        self._spawned.clear()
 
     def dismiss(self, **ending: Any) -> None:
         for host in self.hosts:

@@ -108,7 +108,7 @@ class Master(Topology):
             raise StagewiseError(refusal)
         connection.send("welcome")
         self._admitted[rank] = hello
-        fleet.hosts.append(Host(connection, [rank], hello["name"], hello["cores"], hello["threads"]))
+        fleet.hosts.append(Host(connection, [rank], hello["name"], hello["cores"], hello["memory"], hello["threads"]))
         if holder:
             fleet.lose(holder, "it gave up its connection and came back", may_return=True)
 

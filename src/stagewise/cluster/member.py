@@ -6,7 +6,8 @@ import socket
 import time
 from pathlib import Path
 
-from stagewise.cluster.agent import Agent, describe_this_host
+from stagewise.cluster.agent import Agent
+from stagewise.cluster.capacity import describe_this_host
 from stagewise.cluster.coordinator import coordinate
 from stagewise.cluster.job import Job
 from stagewise.cluster.master import Master

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stagewise.cluster.job import Job
+from stagewise.cluster.prepared import Prepared
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
 from stagewise.planning.plan import Plan
@@ -39,20 +40,22 @@ class Origin:
         inherits = self._weights and (self.checkpoint or spec.action != "train")
         self.description = self._weights.description if self._weights and inherits else {}
 
-    def stored_for_workers(self, spec: Spec, plan: Plan, prepared: dict[str, Any]) -> dict[int, dict[str, Stored]]:
-        found = {name: Stored(*entry) for name, entry in prepared["pretrained"]["tensors"].items()}
+    def stored_for_workers(self, prepared: Prepared, plan: Plan) -> dict[int, dict[str, Stored]]:
+        spec, layers = prepared.spec, {layer.name: layer for layer in prepared.survey.layers}
+        canonical = {name: tie for layer in layers.values() for name, tie in layer.canonical.items()}
+        found = {name: Stored(*entry) for name, entry in prepared.pretrained["tensors"].items()}
         if self._weights:
-            shapes = {name: shape for state in prepared["state"].values() for name, shape in state.items()}
+            shapes = {name: list(shape) for layer in layers.values() for name, shape in layer.state.items()}
             fix = (
                 "Use the model that it was made with, or load what fits: model.weights=PATH model.partial_weights=true."
             )
             partial = spec.model.partial_weights and not self.checkpoint
-            found |= fit_weights(self._weights, shapes, prepared["canonical"], partial, fix)
+            found |= fit_weights(self._weights, shapes, canonical, partial, fix)
         moments = index_tensors(self.checkpoint.files(OPTIMIZER)) if self.checkpoint and spec.action == "train" else {}
         stored = {}
         for rank in range(plan.workers):
-            names = {name for layer in plan.layers_of(rank) for name in prepared["state"][layer]}
-            parameters = {prepared["canonical"].get(name) for name in names}
+            names = {name for layer in plan.layers_of(rank) for name in layers[layer].state}
+            parameters = {canonical.get(name) for name in names}
             stored[rank] = {name: found[name] for name in names & found.keys()} | {
                 key: entry for key, entry in moments.items() if key.rpartition(OPTIMIZER_SEPARATOR)[0] in parameters
             }

@@ -9,7 +9,8 @@ import shlex
 import threading
 from pathlib import Path
 
-from stagewise.cluster.agent import Agent, describe_this_host
+from stagewise.cluster.agent import Agent
+from stagewise.cluster.capacity import describe_this_host
 from stagewise.cluster.zygote import ZYGOTE
 from stagewise.config.schema import Spec
 from stagewise.net import secure

@@ -12,6 +12,33 @@ from stagewise.storage.checkpoints import Checkpoint, CheckpointFolder
 from stagewise.storage.tensor_files import Stored, read_bytes
 
 
+def _reply(fleet: Fleet, request: Message, **fields: Any) -> None:
+    fleet.last_progress = time.monotonic()
+    if request["rank"] not in fleet.missing():
+        fleet.send(request["rank"], "reply", request=request["request"], **fields)
+
+
+class Board:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._posted: dict[str, bytes] = {}
+        self._readers: defaultdict[str, list[Message]] = defaultdict(list)
+
+    def handlers(self) -> dict[str, Callable[[Message], None]]:
+        return {"post": self._post, "look_up": self._look_up}
+
+    def _post(self, request: Message) -> None:
+        value = self._posted.setdefault(request["key"], request["blob"])
+        for waiting in (request, *self._readers.pop(request["key"], [])):
+            _reply(self._fleet, waiting, blob=value)
+
+    def _look_up(self, request: Message) -> None:
+        if request["key"] in self._posted:
+            _reply(self._fleet, request, blob=self._posted[request["key"]])
+        else:
+            self._readers[request["key"]].append(request)
+
+
 class Services:
     """For one attempt. `stored` holds, for each rank, the only tensors that it may read."""
 
@@ -20,44 +47,20 @@ class Services:
     ) -> None:
         self.last_saved: Checkpoint | None = None
         self._fleet, self._folder, self._stored, self._description = fleet, folder, stored, description
-        self._board: dict[str, bytes] = {}
-        self._readers: defaultdict[str, list[Message]] = defaultdict(list)
         self._reports: defaultdict[int, dict[int, Message]] = defaultdict(dict)
 
     def handlers(self) -> dict[str, Callable[[Message], None]]:
-        return {
-            "post": self._post,
-            "look_up": self._look_up,
-            "read": self._read,
-            "write": self._write,
-            "saved": self._saved,
-        }
-
-    def _reply(self, request: Message, **fields: Any) -> None:
-        self._fleet.last_progress = time.monotonic()
-        if request["rank"] not in self._fleet.missing():
-            self._fleet.send(request["rank"], "reply", request=request["request"], **fields)
-
-    def _post(self, request: Message) -> None:
-        value = self._board.setdefault(request["key"], request["blob"])
-        for waiting in (request, *self._readers.pop(request["key"], [])):
-            self._reply(waiting, blob=value)
-
-    def _look_up(self, request: Message) -> None:
-        if request["key"] in self._board:
-            self._reply(request, blob=self._board[request["key"]])
-        else:
-            self._readers[request["key"]].append(request)
+        return {"read": self._read, "write": self._write, "saved": self._saved}
 
     def _read(self, request: Message) -> None:
         stored = self._stored[request["rank"]].get(request["name"])
         if stored is None or request["offset"] < 0:
             raise StagewiseError(f"worker {request['rank']} asked for {request['name']}, which is not its own.")
-        self._reply(request, blob=read_bytes(stored, request["offset"]))
+        _reply(self._fleet, request, blob=read_bytes(stored, request["offset"]))
 
     def _write(self, request: Message) -> None:
         self._folder.append(request["step"], request["name"], request["blob"], request["last"])
-        self._reply(request)
+        _reply(self._fleet, request)
 
     def _saved(self, report: Message) -> None:
         self._fleet.last_progress = time.monotonic()

@@ -142,7 +142,7 @@ def _check_action(spec: Spec) -> None:
         raise StagewiseError(
             f"action={spec.action} needs a trained model. Add trainer.resume=RUN_DIRECTORY or model.weights=PATH."
         )
-    if data.train is None and (spec.action in ("train", "doctor") or not (data.val or data.predict)):
+    if data.train is None and (spec.action in ("train", "plan", "doctor") or not (data.val or data.predict)):
         raise StagewiseError("data.train is not set. Give it as `train: {_target_: mylib.make_dataset}`.")
     if spec.action == "evaluate" and data.val is None:
         raise StagewiseError("action=evaluate needs data.val. Give it as `val: {_target_: mylib.make_dataset}`.")

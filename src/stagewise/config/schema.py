@@ -58,6 +58,8 @@ class PartitionSpec:
     stages: Annotated[int, Bounds(1, 4096)]
     cuts: tuple[str, ...]
     placement: tuple[Index, ...] | Literal["ushape"] | None
+    measure: bool
+    memory_gb: Annotated[float, Bounds(0, low_allowed=False)] | None
 
     @property
     def stage_count(self) -> int:
@@ -141,7 +143,10 @@ class TimeoutsSpec:
 
 @dataclass(frozen=True)
 class ScheduleSpec:
-    kind: Literal["1f1b", "gpipe"]
+    kind: Literal["zero_bubble", "1f1b", "gpipe", "interleaved"]
+    recompute: bool
+    defer_mb: Annotated[float, Bounds(0)]
+    chunks: Count
     in_flight: Count | None
 
 
@@ -163,7 +168,7 @@ class TrainerSpec:
 @dataclass(frozen=True)
 class Spec:
     seed: Index
-    action: Literal["train", "evaluate", "predict", "doctor", "serve"]
+    action: Literal["train", "evaluate", "predict", "plan", "doctor", "serve"]
     model: ModelSpec
     data: DataSpec
     partition: PartitionSpec

@@ -21,7 +21,7 @@ def open_blueprint(spec: ModelSpec, seed: int) -> Blueprint:
 def with_tracing(spec: Spec, input: Any, sizes: list[int]) -> Spec:
     """Adds what each worker needs to cut an existing module as all the others do."""
     tracing = None
-    if spec.model.module and (spec.partition.stage_count > 1 or str(spec.action) == "plan"):
+    if spec.model.module and (spec.partition.stage_count > 1 or spec.action == "plan"):
         samples, input = sizes[0], split(input, sizes)[0]
         # BatchNorm needs two samples, and so gets up to three.
         most = max(samples, -(-spec.data.batch_size // spec.trainer.microbatches), min(3, spec.data.batch_size))

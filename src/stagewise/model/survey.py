@@ -1,8 +1,6 @@
 """Learns each layer's parameters, cost and outputs without allocating the model."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,68 +13,38 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from stagewise.config.layers import INPUT
 from stagewise.errors import StagewiseError, suggest
 from stagewise.model.blueprint import Blueprint, BuiltLayer
+from stagewise.model.outline import counting_saved, outline_of
 from stagewise.model.part import is_frozen, matches, parameter_names
+from stagewise.planning.costs import FLOPS_PER_ELEMENT, LayerSurvey, ValueSurvey
 from stagewise.planning.plan import Layer
 from stagewise.tree import describe, tensors_in
 
-# What a pass over memory costs, in floating-point operations of a matrix product.
-_FLOPS_PER_ELEMENT = 20
-_FLOPS_PER_PARAMETER = 20
 _JOINING = {"cat", "stack", "copy_", "slice_scatter", "select_scatter", "where"}
 _SHAPE_ONLY = {"ones_like", "zeros_like", "empty_like", "full_like", "new_ones", "new_zeros", "new_empty", "new_full"}
 
 
-@dataclass
-class ValueSurvey:
-    shapes: str
-    elements: int  # of floating-point tensors
-    float_bytes: int
-    other_bytes: int
-    gradient_bytes: int
-    raw: bool  # it holds the batch's input, changed by no parameter
-
-
-@dataclass
-class LayerSurvey:
-    name: str
-    state: dict[str, list[int]]  # shapes of parameters and buffers, by name
-    parameters: dict[str, int]  # sizes, by canonical name
-    canonical: dict[str, str]  # for each of a parameter's names
-    trainable: list[str]
-    has_batch_norm: bool
-    cost: float = 0.0  # of forward and backward on the sample, in floating-point operations
-
-
-@dataclass
-class Survey:
-    layers: list[LayerSurvey] = field(default_factory=list)
-    values: dict[str, ValueSurvey] = field(default_factory=dict)  # lacks those after a layer that could not run
-
-
-def survey_model(blueprint: Blueprint, sample: Any, run: bool) -> Survey:
+def survey_model(blueprint: Blueprint, sample: Any, run: bool) -> tuple[list[LayerSurvey], dict[str, ValueSurvey]]:
     """With `run`, the sample (a micro-batch's input) passes through the layers, on the meta device where they allow."""
     blueprint.vet()
-    survey = Survey()
-    watcher = _Watcher()
+    layers = []
+    watcher = _Watcher(keep_text=outline_of(sample) == outline_of(sample, keep_text=True))
     values = {INPUT: sample}
     watcher.mark(sample, raw=True)
-    survey.values[INPUT] = watcher.describe(sample)
+    described = {INPUT: watcher.describe(sample)}
     for layer in blueprint.layers:
         built, is_sketch = _sketch_or_build(blueprint, layer)
-        found = _survey_state(blueprint, built)
-        found.cost = _FLOPS_PER_PARAMETER * sum(found.parameters.values())
-        survey.layers.append(found)
+        layers.append(found := _survey_state(blueprint, built))
         if not run or not all(name in values for name in layer.inputs):
             continue
         inputs = [values[name] for name in layer.inputs]
-        for outputs, work in _try_running(blueprint, built, is_sketch, inputs, watcher):
-            passes = 3 if found.trainable else 2 if any(part.requires_grad for part in tensors_in(inputs)) else 1
-            found.cost += work * passes
+        if trial := _try_running(blueprint, built, is_sketch, inputs, watcher):
+            outputs, found.work, found.activation_bytes = trial
+            found.passes = 3 if found.trainable else 1 + any(part.requires_grad for part in tensors_in(inputs))
             for name, output in zip(layer.outputs, outputs, strict=True):
                 values[name] = watcher.moved(output, "meta")
-                survey.values[name] = watcher.describe(values[name])
-    _check_names(blueprint, survey)
-    return survey
+                described[name] = watcher.describe(values[name])
+    _check_names(blueprint, layers)
+    return layers, described
 
 
 def _sketch_or_build(blueprint: Blueprint, layer: Layer) -> tuple[BuiltLayer, bool]:
@@ -97,12 +65,15 @@ def _survey_state(blueprint: Blueprint, built: BuiltLayer) -> LayerSurvey:
                 f"layer '{name}' is a lazy module: {key} has no shape yet. Give its input size, as nn.Linear takes it."
             )
     parameters = parameter_names(blueprint, built)
+    trainable = {key: part for key, (part, names) in parameters.items() if _trains(blueprint, part, names)}
     return LayerSurvey(
         name=name,
-        state={key: list(value.shape) for key, value in state.items()},
+        state={key: tuple(value.shape) for key, value in state.items()},
         parameters={key: parameter.numel() for key, (parameter, _) in parameters.items()},
         canonical={alias: key for key, (_, names) in parameters.items() for alias in names},
-        trainable=[key for key, (part, names) in parameters.items() if _trains(blueprint, part, names)],
+        trainable=tuple(trainable),
+        state_bytes=sum(value.nbytes for value in {id(value): value for value in state.values()}.values()),
+        trainable_bytes=sum(part.nbytes for part in trainable.values()),
         has_batch_norm=built.hides_batch_norm
         or any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in built.module.modules()),
     )
@@ -114,8 +85,8 @@ def _trains(blueprint: Blueprint, parameter: nn.Parameter, names: list[str]) -> 
 
 def _try_running(
     blueprint: Blueprint, built: BuiltLayer, is_sketch: bool, inputs: list[Any], watcher: "_Watcher"
-) -> Iterator[tuple[Any, float]]:
-    """Yields once, or not at all: a layer that fails here is left for its worker to report, with real inputs."""
+) -> tuple[Any, float, int] | None:
+    """Outputs, work and saved bytes. A layer that fails here is left for its worker to report, with real inputs."""
     for device in ("meta", "cpu") if is_sketch else ("cpu",):
         with contextlib.suppress(Exception):
             if device == "cpu" and is_sketch:
@@ -125,17 +96,18 @@ def _try_running(
                 watcher.mark(parameter, raw=False)
             arguments = watcher.moved(inputs, device)
             watcher.work = 0.0
-            with torch.device(device), watcher:
+            with counting_saved(built.module) as saved, torch.device(device), watcher:
                 outputs = built.call(*arguments)
-            yield outputs, watcher.work
-            return
+            return outputs, watcher.work, sum(saved.values())
+    return None
 
 
 class _Watcher(TorchDispatchMode):
     """Counts work, and follows which tensors are raw input (True) and which a parameter has shaped (False)."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_text: bool) -> None:
         super().__init__()
+        self._keep_text = keep_text
         self.work = 0.0
         self._raw = WeakTensorKeyDictionary()
 
@@ -163,6 +135,7 @@ class _Watcher(TorchDispatchMode):
             other_bytes=sum(tensor.nbytes for tensor in tensors if not tensor.is_floating_point()),
             gradient_bytes=sum(tensor.nbytes for tensor in floats if tensor.requires_grad),
             raw=any(self._raw.get(tensor, False) for tensor in tensors),
+            outline=outline_of(value, self._keep_text),
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -171,7 +144,7 @@ class _Watcher(TorchDispatchMode):
         if operation in flop_registry:
             self.work += flop_registry[operation](*args, **(kwargs or {}), out_val=result)
         if not func.is_view:
-            self.work += _FLOPS_PER_ELEMENT * sum(tensor.numel() for tensor in tensors_in(result))
+            self.work += FLOPS_PER_ELEMENT * sum(tensor.numel() for tensor in tensors_in(result))
         marks = {self._raw[tensor] for tensor in tensors_in([args, kwargs]) if tensor in self._raw}
         if marks and operation.__name__ not in _SHAPE_ONLY:
             raw = any(marks) if operation.__name__ in _JOINING else all(marks)
@@ -181,8 +154,8 @@ class _Watcher(TorchDispatchMode):
         return result
 
 
-def _check_names(blueprint: Blueprint, survey: Survey) -> None:
-    shapes = {name: shape for layer in survey.layers for name, shape in layer.state.items()}
+def _check_names(blueprint: Blueprint, layers: list[LayerSurvey]) -> None:
+    shapes = {name: list(shape) for layer in layers for name, shape in layer.state.items()}
     for group in blueprint.ties:
         for name in group:
             if name not in shapes:
@@ -192,7 +165,7 @@ def _check_names(blueprint: Blueprint, survey: Survey) -> None:
                     f"model.tie: {group[0]} is {shapes[group[0]]} but {name} is {shapes[name]}. "
                     "Tie only parameters of one shape."
                 )
-    names = [*(layer.name for layer in survey.layers), *shapes]
+    names = [*(layer.name for layer in layers), *shapes]
     for pattern in blueprint.spec.freeze:
         if not any(matches(name, pattern) for name in names):
             raise StagewiseError(f"model.freeze: '{pattern}' matches no layer or parameter. {suggest(pattern, names)}")

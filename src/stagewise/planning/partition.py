@@ -9,14 +9,15 @@ from stagewise.config.layers import INPUT
 from stagewise.planning.plan import Edge, Layer, StagePlan
 
 
-def balance(costs: Sequence[float], workers: Sequence[int]) -> list[int]:
+def balance(costs: Sequence[float], workers: Sequence[int], slowness: Sequence[float] = ()) -> list[int]:
     """The index of each later stage's first layer, such that the busiest stage has least to do.
 
     `workers` holds each stage's worker; a stage that shares its worker with n others counts n + 1 times.
+    `slowness` weighs the stages further.
     Among equally good cuts, each stage takes the one nearest to its fair share.
     """
     held = Counter(workers)
-    weights = [held[worker] for worker in workers]
+    weights = [held[worker] * (slowness[stage] if slowness else 1.0) for stage, worker in enumerate(workers)]
     totals = [0.0, *itertools.accumulate(costs)]
     low, high = 0.0, totals[-1] * max(weights) + 1
     for _ in range(50):
@@ -32,7 +33,7 @@ def balance(costs: Sequence[float], workers: Sequence[int]) -> list[int]:
     return cuts[1:]
 
 
-def _starts(totals: Sequence[float], weights: Sequence[int], limit: float) -> list[list[int]]:
+def _starts(totals: Sequence[float], weights: Sequence[float], limit: float) -> list[list[int]]:
     """For each stage, the layers at which it may start so that it and all later stages stay within `limit`."""
     starts = [[len(totals) - 1]]
     for weight in reversed(weights):

@@ -56,6 +56,15 @@ class Plan:
     def layers_of(self, worker: int) -> list[str]:
         return [layer for stage in self.stages if stage.worker == worker for layer in stage.layers]
 
+    def values_leaving(self, worker: int) -> list[str]:
+        return [name for edge in self.edges if self._ends(edge, worker) == (True, False) for name in edge.values]
+
+    def values_arriving(self, worker: int) -> list[str]:
+        return [name for edge in self.edges if self._ends(edge, worker) == (False, True) for name in edge.values]
+
+    def _ends(self, edge: Edge, worker: int) -> tuple[bool, bool]:
+        return self.stages[edge.source].worker == worker, self.stages[edge.target].worker == worker
+
     def links(self) -> list[tuple[int, int]]:
         """The pairs of workers that talk, lower rank first. Worker 0 talks to all."""
         pairs = {(0, worker) for worker in range(self.workers)}

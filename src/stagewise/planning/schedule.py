@@ -1,78 +1,120 @@
 """A schedule is a list of actions for each worker.
 
-With 3 stages and 4 micro-batches (F forward, B backward):
+With 3 stages and 4 micro-batches (F forward, B backward, W the weight gradients that were put off):
 
-    gpipe  stage 0  F0 F1 F2 F3 .  .  .  .  B0 B1 B2 B3      1f1b  F0 F1 F2 .  .  B0 F3 B1 .  B2 .  B3
-           stage 1  .  F0 F1 F2 F3 .  .  B0 B1 B2 B3               .  F0 F1 .  B0 F2 B1 F3 B2 .  B3
-           stage 2  .  .  F0 F1 F2 F3 B0 B1 B2 B3                  .  .  F0 B0 F1 B1 F2 B2 F3 B3
+    gpipe        0  F0 F1 F2 F3 .  .  .  .  B0 B1 B2 B3      1f1b  F0 F1 F2 .  .  B0 F3 B1 .  B2 .  B3
+                 1  .  F0 F1 F2 F3 .  .  B0 B1 B2 B3               .  F0 F1 .  B0 F2 B1 F3 B2 .  B3
+                 2  .  .  F0 F1 F2 F3 B0 B1 B2 B3                  .  .  F0 B0 F1 B1 F2 B2 F3 B3
+
+zero_bubble is 1f1b with short backward passes, which compute only the gradients that the stage before waits for. A
+stage catches up on its weight gradients half-way and at the end, while the stages after it have work in hand.
 """
 
 import functools
+import heapq
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-FORWARD, BACKWARD = "forward", "backward"
-_DURATION = {FORWARD: 1, BACKWARD: 2}
+FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"
+ZERO_BUBBLE = "zero_bubble"
 
 
 class Action(NamedTuple):
     kind: str
     stage: int
-    microbatch: int
+    microbatch: int  # for WEIGHTS, the last of those whose weight gradients it computes
+
+
+Schedule = tuple[tuple[Action, ...], ...]
 
 
 @functools.lru_cache(maxsize=64)
-def schedule(
-    kind: str, workers: tuple[int, ...], microbatches: int, in_flight: int | None = None
-) -> tuple[tuple[Action, ...], ...]:
+def schedule(kind: str, workers: tuple[int, ...], microbatches: int, in_flight: int | None = None) -> Schedule:
     """Each worker's actions in one step. `workers` holds each stage's worker; kind "forward" has no backward pass."""
     orders = [
-        _stage_order(stage, microbatches, _lead(kind, stage, workers, microbatches, in_flight), kind != FORWARD)
+        _stage_order(
+            kind, stage, microbatches, min(microbatches, _lead(kind, stage, workers, in_flight) or microbatches)
+        )
         for stage in range(len(workers))
     ]
-    return _merge(orders, workers)
+    actions = _merge(orders, workers, backward_time=1 if kind == ZERO_BUBBLE else 2)
+    if kind == ZERO_BUBBLE:
+        actions = [_with_weights(own, microbatches, len(workers)) for own in actions]
+    return tuple(map(tuple, actions))
 
 
-def _lead(kind: str, stage: int, workers: tuple[int, ...], microbatches: int, in_flight: int | None) -> int:
-    """How many forward passes a stage runs before its first backward pass."""
-    if kind != "1f1b":
-        return microbatches
+def _lead(kind: str, stage: int, workers: tuple[int, ...], in_flight: int | None) -> int | None:
+    """How many forward passes a stage runs before its first backward pass; None for all."""
+    if kind in ("gpipe", FORWARD):
+        return None
     if len(set(workers[stage:])) == 1:
         return 1  # nothing to wait for
     remaining = len(workers) - stage
+    # With short backward passes, a micro-batch's round trip lasts two forward passes for each later stage.
+    usual = 2 * remaining if kind == ZERO_BUBBLE else remaining
     if in_flight is None:
-        return remaining
-    return in_flight if in_flight > len(workers) else min(remaining, in_flight)
+        return usual
+    return in_flight if in_flight > len(workers) else min(usual, in_flight)
 
 
-def _stage_order(stage: int, microbatches: int, lead: int, backward: bool) -> deque[Action]:
+def _stage_order(kind: str, stage: int, microbatches: int, lead: int) -> deque[Action]:
     order: deque[Action] = deque()
-    for tick in range(microbatches + min(lead, microbatches)):
-        if backward and tick >= min(lead, microbatches):
-            order.append(Action(BACKWARD, stage, tick - min(lead, microbatches)))
+    for tick in range(microbatches + lead):
+        if kind != FORWARD and tick >= lead:
+            order.append(Action(BACKWARD, stage, tick - lead))
         if tick < microbatches:
             order.append(Action(FORWARD, stage, tick))
     return order
 
 
-def _merge(orders: list[deque[Action]], workers: tuple[int, ...]) -> tuple[tuple[Action, ...], ...]:
+def _merge(orders: list[deque[Action]], workers: tuple[int, ...], backward_time: int) -> list[list[Action]]:
     """Plays the step through, so that the order in which a worker serves its stages cannot deadlock."""
     actions: list[list[Action]] = [[] for _ in range(max(workers) + 1)]
     free_at = [0] * len(actions)
     done_at: dict[Action | None, int] = {None: 0}
-    while any(orders):
-        start, _, action = min(
-            (max(free_at[workers[order[0].stage]], done_at[needed]), -order[0].stage, order[0])
-            for order in orders
-            if order and (needed := waits_for(order[0], len(workers))) in done_at
-        )
-        worker = workers[action.stage]
-        actions[worker].append(orders[action.stage].popleft())
-        free_at[worker] = done_at[action] = start + _DURATION[action.kind]
-    return tuple(map(tuple, actions))
+    ready = [(0, 0)]  # the earliest start of a stage's next action, and the stage negated: later stages go first
+    while ready:
+        start, stage = (abs(part) for part in heapq.heappop(ready))
+        worker = workers[stage]
+        if start < free_at[worker]:
+            heapq.heappush(ready, (free_at[worker], -stage))
+            continue
+        action = orders[stage].popleft()
+        actions[worker].append(action)
+        free_at[worker] = done_at[action] = start + (1 if action.kind == FORWARD else backward_time)
+        for near in range(max(stage - 1, 0), min(stage + 2, len(workers))):
+            needed = waits_for(orders[near][0], len(workers)) if orders[near] else Action("", 0, 0)
+            if needed == action or (near == stage and needed in done_at):
+                heapq.heappush(ready, (done_at[needed], -near))
+    assert not any(orders), "the schedule deadlocks"
+    return actions
+
+
+def _with_weights(actions: Sequence[Action], microbatches: int, stages: int) -> list[Action]:
+    """Two merged products a stage: few are faster, and the early one keeps the end of the step short."""
+    early = microbatches // 2 - 1
+    filled: list[Action] = []
+    for action in actions:
+        filled.append(action)
+        if action.kind == BACKWARD and action.stage < stages - 1 and action.microbatch == early:
+            filled.append(action._replace(kind=WEIGHTS))
+    held = sorted({action.stage for action in actions})
+    return filled + [Action(WEIGHTS, stage, microbatches - 1) for stage in held]
 
 
 def waits_for(action: Action, stages: int) -> Action | None:
     if action.kind == FORWARD:
         return action._replace(stage=action.stage - 1) if action.stage else None
     return action._replace(stage=action.stage + 1) if action.stage < stages - 1 else action._replace(kind=FORWARD)
+
+
+def most_held(actions: Sequence[Action], stage: int, until: str = BACKWARD) -> int:
+    """For how many micro-batches at a time a stage keeps what it needs for actions of the kind `until`."""
+    most = freed = 0
+    for kind, own, microbatch in actions:
+        if own == stage and kind == until:
+            freed = microbatch + 1
+        elif own == stage and kind == FORWARD:
+            most = max(most, microbatch + 1 - freed)
+    return most

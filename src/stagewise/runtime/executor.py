@@ -6,7 +6,6 @@
 Each gradient message also carries the micro-batch's share of the loss, so worker 0 learns it at no extra cost.
 """
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from stagewise.config.layers import INPUT
 from stagewise.errors import StagewiseError, listing
 from stagewise.planning.plan import Edge, Plan
-from stagewise.planning.schedule import FORWARD, Action
+from stagewise.planning.schedule import BACKWARD, FORWARD, WEIGHTS, Action
 from stagewise.runtime.boundary import Entry, Exit
 from stagewise.runtime.exchange import Exchange
 from stagewise.runtime.scoring import Scoring
@@ -30,7 +29,6 @@ class Executor:
         exchange: Exchange,
         label: str,
         seed_words: tuple[object, ...],
-        use_bf16: bool,
         inputs: list[Any],
         scoring: Scoring | None,
     ) -> None:
@@ -38,13 +36,17 @@ class Executor:
         self.loss = 0.0
         self.outputs: list[Any] = []
         self._plan, self._stages, self._exchange, self._label = plan, stages, exchange, label
-        self._seed_words, self._use_bf16, self._scoring = seed_words, use_bf16, scoring
+        self._seed_words, self._scoring = seed_words, scoring
         self._inputs = dict(enumerate(inputs))
         self._open: dict[tuple[int, int], tuple[list[Entry], list[Exit]]] = {}
 
     def run(self, actions: Iterable[Action]) -> None:
-        for kind, stage, microbatch in actions:
-            (self._forward if kind == FORWARD else self._backward)(self._stages[stage], microbatch)
+        for stage in self._stages.values():
+            if stage.deferral:
+                stage.deferral.begin_step()
+        handlers = {FORWARD: self._forward, BACKWARD: self._backward, WEIGHTS: self._weights}
+        for kind, index, microbatch in actions:
+            handlers[kind](self._stages[index], microbatch)
 
     def _forward(self, stage: Stage, microbatch: int) -> None:
         values = {INPUT: self._inputs.pop(microbatch)} if stage.index == 0 else {}
@@ -52,12 +54,12 @@ class Executor:
         for edge in stage.incoming:
             entries.append(Entry(self._exchange.receive(self._worker(edge.source), self._key(edge, microbatch, ">"))))
             values.update(zip(edge.values, entries[-1].take(), strict=True))
-        with torch.autocast("cpu", torch.bfloat16) if self._use_bf16 else contextlib.nullcontext():
-            stage.forward(values, (*self._seed_words, microbatch))
-            if stage.is_last and self._scoring:
+        stage.forward(values, (*self._seed_words, microbatch))
+        if stage.is_last and self._scoring:
+            with stage.precision():
                 self._scoring.add(microbatch, values[stage.output])
-            elif stage.is_last:
-                self.outputs.append(values[stage.output])
+        elif stage.is_last:
+            self.outputs.append(values[stage.output])
         exits = [self._hand_on(edge, microbatch, [values[name] for name in edge.values]) for edge in stage.outgoing]
         if torch.is_grad_enabled():
             self._open[stage.index, microbatch] = entries, exits
@@ -85,6 +87,12 @@ class Executor:
             self._exchange.send(self._worker(edge.source), key, [entry.gradients, share], lossy=True)
         if stage.index == 0:
             self.loss += share
+        if stage.deferral:
+            stage.deferral.keep_within_bound()
+
+    def _weights(self, stage: Stage, _: int) -> None:
+        if stage.deferral:
+            stage.deferral.catch_up()
 
     def _worker(self, stage: int) -> int:
         return self._plan.stages[stage].worker

@@ -40,13 +40,22 @@ def _measure(exchange: Exchange, peer: int) -> dict[str, float]:
         exchange.receive(peer, "probe")
         return time.perf_counter() - began
 
+    began = time.process_time()
     latency = statistics.median(round_trip(1) for _ in range(_PINGS))
+    seconds_a_message = (time.process_time() - began) / _PINGS / 2
     elements = 16 << 10
     while round_trip(elements) - latency < _ENOUGH_SECONDS and elements < _LARGEST_ELEMENTS:
         elements *= 4
+    began = time.process_time()
     seconds = min(round_trip(elements) for _ in range(2))
+    seconds_a_byte = (time.process_time() - began) / 2 / (4 * elements)
     exchange.send(peer, "probe", None)
-    return {"round_trip_seconds": latency, "bytes_per_second": 4 * elements / max(seconds - latency, seconds / 10)}
+    return {
+        "round_trip_seconds": latency,
+        "bytes_per_second": 4 * elements / max(seconds - latency, seconds / 10),
+        "seconds_a_message": seconds_a_message,
+        "seconds_a_byte": seconds_a_byte,
+    }
 
 
 def describe_host() -> dict[str, Any]:

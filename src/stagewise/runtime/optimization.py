@@ -1,5 +1,6 @@
 """A worker's optimizer and learning-rate schedule. All workers have the same groups, some of them empty."""
 
+import contextlib
 import inspect
 import warnings
 from collections import Counter
@@ -10,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from stagewise.config.instantiate import instantiate
+from stagewise.config.instantiate import instantiate, target_of
 from stagewise.config.schema import Index, Node, Spec
 from stagewise.config.typed import convert
 from stagewise.errors import StagewiseError, suggest
 from stagewise.model.part import matches
 from stagewise.tracebacks import describe_exception
-from stagewise.tree import flatten, unflatten
+from stagewise.tree import flatten, tensors_in, unflatten
 
 warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step\(\)` before")
 
@@ -30,7 +31,7 @@ class Optimization:
         for name, parameter in parameters.items():
             matching = (number for number, own in enumerate(patterns, 1) if any(matches(name, each) for each in own))
             groups[next(matching, 0)]["params"].append(parameter)
-        self._optimizer = instantiate(_without(spec.optimizer, "groups"), "optimizer", groups)
+        self._optimizer = instantiate(_fused_if_possible(spec, parameters), "optimizer", groups)
         if not isinstance(self._optimizer, torch.optim.Optimizer):
             raise StagewiseError(f"optimizer._target_={spec.optimizer['_target_']} is not a torch.optim.Optimizer.")
         scheduler = _without(spec.lr_scheduler, "warmup_steps")
@@ -54,6 +55,9 @@ class Optimization:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate * number / self._warmup
         used = float(groups[0]["lr"])
+        for parameter in self.parameters.values() if groups[0].get("fused") else ():
+            if parameter.grad is not None:  # fused kernels take only dense gradients, laid out like their parameters
+                parameter.grad = parameter.grad.to_dense().contiguous()
         try:
             if self.parameters:
                 self._optimizer.step()
@@ -113,12 +117,14 @@ class Optimization:
         return list(self._optimizer.defaults)
 
 
-def check_optimization(spec: Spec, trainable: list[str]) -> None:
+def check_optimization(spec: Spec, trainable: list[str]) -> float:
+    """Returns how many copies of each parameter the optimizer's state comes to."""
     if not trainable:
         raise StagewiseError(
             "The model has nothing to train. Give it a layer with parameters, or shorten model.freeze."
         )
-    trial = Optimization(spec, {"": nn.Parameter(torch.zeros(2, 2))})
+    probe = nn.Parameter(torch.ones(32, 32))
+    trial = Optimization(spec, {"": probe})
     if trial.needs_closure():
         raise StagewiseError(
             f"optimizer._target_={spec.optimizer['_target_']} evaluates the whole model again within a step, "
@@ -133,6 +139,18 @@ def check_optimization(spec: Spec, trainable: list[str]) -> None:
             if not any(matches(name, pattern) for name in trainable):
                 advice = suggest(pattern, trainable)
                 raise StagewiseError(f"optimizer.groups: '{pattern}' matches no trained parameter. {advice}")
+    probe.grad = torch.ones_like(probe)
+    with contextlib.suppress(StagewiseError):  # it may want sparse gradients
+        trial.step(1)
+    return sum(tensor.nbytes for tensor in tensors_in(trial.state_of(""))) / probe.nbytes
+
+
+def _fused_if_possible(spec: Spec, parameters: Mapping[str, nn.Parameter]) -> Node:
+    """Not SGD: its fused form fails when only some parameters have had a gradient."""
+    node = _without(spec.optimizer, "groups")
+    is_adam = target_of(node, "optimizer") in (torch.optim.Adam, torch.optim.AdamW)
+    is_plain = all(part.is_floating_point() and part.is_contiguous() for part in parameters.values())
+    return {**node, "fused": True} if is_adam and is_plain and not node.keys() & {"fused", "foreach"} else node
 
 
 def _groups(spec: Spec) -> tuple[Node, ...]:

@@ -35,7 +35,7 @@ class Pipeline:
         self.optimization = Optimization(spec, self.part.trainable) if spec.action == "train" else None
         self._ties = [tie for tie in plan.ties if self.rank in tie.workers]
         self.borrowed = {tie.name for tie in self._ties if tie.workers[0] != self.rank}
-        self._stages = {own.index: Stage(own, plan, self.part) for own in plan.stages if own.worker == self.rank}
+        self._stages = {own.index: Stage(own, plan, self.part, spec) for own in plan.stages if own.worker == self.rank}
         self._loss = Loss(spec.model, blueprint.restore_output) if self.rank == plan.loss_worker else None
         self._number = 0
         self._training: bool | None = None
@@ -123,7 +123,6 @@ class Pipeline:
             self.exchange,
             label=str(ticket["number"]),
             seed_words=(self.spec.seed, ticket["kind"], ticket["step"]),
-            use_bf16=self.spec.trainer.precision == "bf16",
             inputs=split(input, sizes) if self.rank == 0 else [],
             scoring=scoring,
         )

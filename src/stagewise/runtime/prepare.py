@@ -1,6 +1,7 @@
-"""Before the other workers start, worker 0 looks at the data and the model, refuses mistakes, and plans the cut."""
+"""Before the other workers start, worker 0 looks at the data and the model, and refuses mistakes."""
 
 import dataclasses
+import itertools
 import multiprocessing
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,14 +18,15 @@ from stagewise.data.microbatches import microbatch_sizes, split
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.pretrained import adopt
 from stagewise.model.loss import Loss
+from stagewise.model.outline import outline_of
 from stagewise.model.sources import open_blueprint, with_tracing
-from stagewise.model.survey import Survey, survey_model
-from stagewise.planning.partition import balance, connect, cut
-from stagewise.planning.plan import Layer, Plan, StagePlan, Tie
+from stagewise.model.survey import survey_model
+from stagewise.planning.costs import Labels, Survey
 from stagewise.runtime.datasets import Datasets
-from stagewise.runtime.disclosure import disclose
 from stagewise.runtime.optimization import check_optimization
+from stagewise.runtime.profiling import flops_per_second
 from stagewise.tracebacks import describe_exception
+from stagewise.tree import describe, tensors_in
 
 T = TypeVar("T")
 DEFAULT_STEPS = 100
@@ -43,24 +45,22 @@ def prepare(spec: Spec, datasets: Datasets, known_facts: dict[str, Any]) -> dict
     loss = Loss(spec.model)
     sizes = microbatch_sizes(batch.samples, spec.trainer.microbatches)
     spec = with_tracing(spec, batch.input, sizes)
-    layers, survey = _in_a_child(lambda: _survey(spec, batch, sizes))
-    if spec.action == "train":
-        check_optimization(spec, [name for layer in survey.layers for name in layer.trainable])
-    plan = _plan(spec, layers, survey, loss)
-    notes, warnings = _remarks(spec, plan, survey, loss)
-    if spec.topology.kind == "cloud":
-        sent, worries = disclose(spec, plan, survey, batch, sizes[0])
-        notes, warnings = notes + sent, warnings + worries
+    survey = _in_a_child(lambda: _survey(spec, batch, sizes, loss))
+    notes, warnings = _remarks(spec, survey, loss)
+    rate = None
+    if spec.action == "plan":
+        torch.set_num_threads(
+            spec.trainer.threads or spec.topology.cpus or max(1, torch.get_num_threads() // spec.partition.workers)
+        )
+        rate = flops_per_second()
     return {
         "spec": spec.plain(),
-        "plan": dataclasses.asdict(plan),
+        "survey": dataclasses.asdict(survey),
         "total_steps": total_steps,
         "facts": facts.known,
         "fitted": datasets.fitted,
-        "state": {layer.name: layer.state for layer in survey.layers},
-        "canonical": {name: tie for layer in survey.layers for name, tie in layer.canonical.items()},
-        "parameters": sum({name: size for layer in survey.layers for name, size in layer.parameters.items()}.values()),
         "pretrained": dataclasses.asdict(pretrained),
+        "flops_per_second": rate,
         "notes": pretrained.notes + notes,
         "warnings": warnings,
     }
@@ -80,12 +80,35 @@ def _look_up(spec: Spec, facts: DataFacts, total_steps: int | None, name: str, k
     return max(1, total_steps - (warmup if isinstance(warmup, int) else 0))
 
 
-def _survey(spec: Spec, batch: Batch, sizes: list[int]) -> tuple[list[Layer], Survey]:
+def _survey(spec: Spec, batch: Batch, sizes: list[int], loss: Loss) -> Survey:
     blueprint = open_blueprint(spec.model, spec.seed)
-    check_cuts(spec.partition, [layer.name for layer in blueprint.layers])
-    needs_costs = not spec.partition.cuts and 1 < spec.partition.stage_count < len(blueprint.layers)
-    sample = split(batch.input, sizes)[0]
-    return list(blueprint.layers), survey_model(blueprint, sample, run=needs_costs or spec.topology.kind == "cloud")
+    partition = spec.partition
+    check_cuts(partition, [layer.name for layer in blueprint.layers])
+    has_a_choice = not partition.cuts and 1 < partition.stage_count < len(blueprint.layers)
+    run = has_a_choice or partition.measure or spec.action == "plan" or spec.topology.kind == "cloud"
+    layers, values = survey_model(blueprint, split(batch.input, sizes)[0], run)
+    trains = spec.action in ("train", "plan")
+    copies = check_optimization(spec, [name for layer in layers for name in layer.trainable]) if trains else 0.0
+    labels = Labels(
+        shapes=describe(batch.target),
+        size=sum(part.nbytes for part in tensors_in(batch.target)),
+        repeat_the_input=_labels_repeat_the_input(batch),
+        outline=None if loss.needs_whole_batch or not trains else outline_of(split(batch.target, sizes)[0]),
+    )
+    return Survey(tuple(blueprint.layers), tuple(layers), values, labels, tuple(sizes), copies, loss.needs_whole_batch)
+
+
+def _labels_repeat_the_input(batch: Batch) -> bool:
+    """As they are, or one place later."""
+    for source, target in itertools.product(tensors_in(batch.input), tensors_in(batch.target)):
+        if source.numel() != target.numel() or source.numel() < 2 * batch.samples or source.numel() % batch.samples:
+            continue
+        given, wanted = source.reshape(batch.samples, -1), target.reshape(batch.samples, -1)
+        counted = wanted != -100
+        for agreement in ((given == wanted)[counted], (given[:, 1:] == wanted[:, :-1])[counted[:, :-1]]):
+            if agreement.numel() and agreement.to(torch.float).mean() > 0.5:
+                return True
+    return False
 
 
 def _in_a_child(work: Callable[[], T]) -> T:
@@ -114,37 +137,11 @@ def _in_a_child(work: Callable[[], T]) -> T:
     return outcome
 
 
-def _plan(spec: Spec, layers: list[Layer], survey: Survey, loss: Loss) -> Plan:
-    names, workers = [layer.name for layer in layers], spec.partition.stage_workers
-    cuts = [names.index(name) for name in spec.partition.cuts]
-    stages = cut(layers, cuts or balance([layer.cost for layer in survey.layers], workers), workers)
-    across_the_internet = spec.trainer.microbatches if spec.topology.kind == "cloud" else None
-    return Plan(
-        stages=stages,
-        edges=connect(layers, stages),
-        ties=_ties(stages, survey),
-        schedule="gpipe" if loss.needs_whole_batch else spec.schedule.kind,
-        in_flight=spec.schedule.in_flight or across_the_internet,
-        smallest_microbatch=2 if any(layer.has_batch_norm for layer in survey.layers) else 1,
-    )
-
-
-def _ties(stages: tuple[StagePlan, ...], survey: Survey) -> tuple[Tie, ...]:
-    worker_of = {layer: stage.worker for stage in stages for layer in stage.layers}
-    holders: dict[str, list[tuple[bool, int]]] = {}
-    for layer in survey.layers:
-        for name in layer.parameters:
-            holders.setdefault(name, []).append((name not in layer.state, worker_of[layer.name]))
-    ties = [Tie(name, tuple(dict.fromkeys(worker for _, worker in sorted(held)))) for name, held in holders.items()]
-    return tuple(tie for tie in ties if len(tie.workers) > 1)
-
-
-def _remarks(spec: Spec, plan: Plan, survey: Survey, loss: Loss) -> tuple[list[str], list[str]]:
+def _remarks(spec: Spec, survey: Survey, loss: Loss) -> tuple[list[str], list[str]]:
     notes, warnings = [], []
     if spec.action != "train" or spec.trainer.microbatches == 1:
         return [], []
-    if plan.smallest_microbatch > 1:
-        first = next(layer.name for layer in survey.layers if layer.has_batch_norm)
+    if first := next((layer.name for layer in survey.layers if layer.has_batch_norm), None):
         warnings.append(
             f"BatchNorm (first in '{first}') takes its statistics from each micro-batch, so results differ from "
             "whole-batch training. trainer.microbatches=1 matches it; GroupNorm and LayerNorm are not affected."

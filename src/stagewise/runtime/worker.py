@@ -18,7 +18,9 @@ from stagewise.config.schema import Spec
 from stagewise.config.typed import convert
 from stagewise.errors import Fault, StagewiseError
 from stagewise.net.connection import Message
+from stagewise.planning.costs import Survey
 from stagewise.planning.plan import Plan
+from stagewise.runtime.allocator import keep_freed_memory
 from stagewise.runtime.checkpointing import Checkpointer
 from stagewise.runtime.control import Control
 from stagewise.runtime.datasets import Datasets
@@ -27,6 +29,7 @@ from stagewise.runtime.exchange import Exchange
 from stagewise.runtime.measure import describe_host, measure_links
 from stagewise.runtime.pipeline import Pipeline
 from stagewise.runtime.prepare import prepare
+from stagewise.runtime.profiling import flops_per_second, profile_layers
 from stagewise.runtime.shelf import Shelf
 from stagewise.signals import STOP_SIGNALS
 from stagewise.tracebacks import describe_exception
@@ -65,7 +68,7 @@ def _obey(control: Control) -> None:
         elif order["kind"] == "prepare":
             spec = convert(Spec, order["spec"])
             datasets = Datasets(spec, order["fitted"])
-            control.send("prepared", **prepare(spec, datasets, order["facts"]))
+            control.send("prepared", found=prepare(spec, datasets, order["facts"]))
         else:
             link = _work(control, order, datasets)
     if link:
@@ -85,21 +88,31 @@ def _adopt_surroundings(order: Message) -> None:
 def _work(control: Control, order: Message, datasets: Datasets | None) -> Link:
     spec, plan, rank = convert(Spec, order["spec"]), convert(Plan, order["plan"]), order["to"]
     control.rank = rank
+    keep_freed_memory()
     torch.set_num_threads(order["threads"])
     print(f"worker {rank}: layers {', '.join(plan.layers_of(rank))}; {order['threads']} threads; {order['network']}")
     link = _connect(control, order, spec, plan)
     control.send("joined", pid=os.getpid())
     exchange = Exchange(link, control)
-    if spec.action == "doctor":
-        control.send("ready")
+    if order["task"] == "doctor":
         control.send("done", links=measure_links(exchange, plan), **describe_host())
-        return link
+    elif order["task"] == "profile":
+        links = measure_links(exchange, plan)
+        layers = profile_layers(spec, convert(Survey, order["survey"]), plan, lambda: control.send("progress"))
+        control.send("done", links=links, layers=layers, flops_per_second=flops_per_second())
+    else:
+        outcome = _run(control, order, Pipeline(spec, plan, exchange), datasets)
+        control.send("done", peak_rss_mb=_peak_rss_mb(), bytes_sent=link.bytes_sent, **outcome)
+    return link
+
+
+def _run(control: Control, order: Message, pipeline: Pipeline, datasets: Datasets | None) -> dict[str, Any]:
+    exchange = pipeline.exchange
     shelf = Shelf(control, order["stored"], order["run_dir"])
-    pipeline = Pipeline(spec, plan, exchange)
     checkpointer = Checkpointer(pipeline, shelf, control)
     checkpointer.restore(order["resumed"])
-    if rank == 0:
-        datasets = datasets or Datasets(spec, order["fitted"])
+    if pipeline.rank == 0:
+        datasets = datasets or Datasets(pipeline.spec, order["fitted"])
     control.send("ready")
     began, waited_before = time.perf_counter(), exchange.seconds_waited
     outcome: dict[str, Any] = {}
@@ -109,10 +122,7 @@ def _work(control: Control, order: Message, datasets: Datasets | None) -> Link:
         pipeline.follow(checkpointer.save)
     checkpointer.wait()
     busy = 1 - (exchange.seconds_waited - waited_before) / (time.perf_counter() - began)
-    control.send(
-        "done", peak_rss_mb=_peak_rss_mb(), bytes_sent=link.bytes_sent, busy_fraction=round(busy, 4), **outcome
-    )
-    return link
+    return {**outcome, "busy_fraction": round(busy, 4)}
 
 
 def _connect(control: Control, order: Message, spec: Spec, plan: Plan) -> Link:

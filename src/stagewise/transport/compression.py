@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-BLOCK = 128  # elements that share one int8 scale
+from stagewise.planning.costs import INT8_BLOCK as BLOCK
+
 _LARGEST = 1e38  # beyond this, rounding could overflow
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from stagewise.cluster.agent import usable_cores
+from stagewise.cluster.capacity import usable_cores
 from stagewise.cluster.job import Job
 from stagewise.cluster.meeting import Meeting, check_process_count, derived_ports
 from stagewise.cluster.member import meet

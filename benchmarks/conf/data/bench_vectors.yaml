@@ -1,0 +1,2 @@
+train: {_target_: workloads.vectors}
+batch_size: 256

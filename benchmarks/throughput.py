@@ -1,0 +1,62 @@
+"""stagewise beside its peers, in alternating rounds. Ratios are taken within a round.
+
+python benchmarks/throughput.py [--rounds 5] [--quick] [transformer] [mlp]
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+import peers
+from common import scratch, spread, step_seconds, sweep
+from workloads import BATCH, MICROBATCHES, OVERRIDES, STEPS, WARM_UP
+
+OURS = {
+    "stagewise, rpc": [],
+    "stagewise, gloo": ["backend=gloo"],
+    "stagewise, rpc, 1f1b": ["schedule=1f1b"],
+    "stagewise, single, one core": ["partition=single"],
+}
+ONE_CORE = "one process, one core"
+
+
+def one_round(directory, name, quick):
+    """Samples a second, by contender."""
+    base = [word.format(benchmarks=Path(__file__).parent) for word in OVERRIDES[name]]
+    ours = dict(list(OURS.items())[:2]) if quick else OURS
+    runs = sweep(directory, [*base, f"trainer.steps={STEPS[name]}", "trainer.threads=1"], list(ours.values()))
+    seconds = {label: step_seconds(run, WARM_UP[name]) for label, run in zip(ours, runs, strict=True)}
+    for schedule in ["1F1B"] if quick else peers.SCHEDULES:
+        seconds[f"pipelining, {schedule}"] = peers.run(peers.torch_pipelining, 2, name, schedule, False)
+    seconds[ONE_CORE] = peers.run(peers.one_process, 1, name, 1, MICROBATCHES)
+    if not quick:
+        best = min(peers.SCHEDULES, key=lambda schedule: seconds[f"pipelining, {schedule}"])
+        seconds["its best, with our allocator tuning"] = peers.run(peers.torch_pipelining, 2, name, best, True)
+        seconds["RPC with distributed autograd"] = peers.run(peers.rpc_autograd, 2, name)
+        seconds["one process, both cores, whole batch"] = peers.run(peers.one_process, 1, name, 2, 1)
+    return {label: BATCH[name] / own for label, own in seconds.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(BATCH))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quick", action="store_true", help="only the main contenders")
+    options = parser.parse_args()
+    for name in options.workloads:
+        rates = defaultdict(list)
+        with scratch() as directory:
+            for _ in range(options.rounds):
+                for label, rate in one_round(Path(directory), name, options.quick).items():
+                    rates[label].append(rate)
+        theirs = [label for label in rates if label.startswith("pipelining")]
+        best = max(theirs, key=lambda label: statistics.median(rates[label]))
+        print(f"\n| {name} | samples/s | over {best} | over one core |\n|---|---|---|---|")
+        for label, own in rates.items():
+            ratios = ([a / b for a, b in zip(own, rates[other], strict=True)] for other in (best, ONE_CORE))
+            print(f"| {label} | {statistics.median(own):,.1f} | {' | '.join(map(spread, ratios))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+kind: zero_bubble  # send input gradients first, and compute weight gradients later, merged

@@ -1,0 +1,35 @@
+"""What worker 0 finds out before the other workers start."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.cluster.crew import await_all
+from stagewise.cluster.fleet import Fleet
+from stagewise.config.schema import Spec
+from stagewise.config.typed import convert
+from stagewise.planning.costs import Survey
+
+
+@dataclass(frozen=True)
+class Prepared:
+    spec: Spec  # with the data's facts filled in
+    survey: Survey
+    total_steps: int | None
+    facts: dict[str, Any]
+    fitted: Any
+    pretrained: dict[str, Any]
+    flops_per_second: float | None
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def prepare(fleet: Fleet, trained: dict[str, Any], resuming: bool) -> Prepared:
+    """Starts worker 0 alone. `trained` describes the model whose facts about the data this run inherits."""
+    spec = fleet.job.spec
+    if resuming and trained["seed"] != spec.seed:
+        spec = dataclasses.replace(spec, seed=trained["seed"])
+        fleet.report.note(f"Using the checkpoint's seed={spec.seed}.")
+    fleet.spawn(0)
+    fleet.send(0, "prepare", spec=spec.plain(), facts=trained.get("facts", {}), fitted=trained.get("fitted"))
+    return convert(Prepared, await_all(fleet, "prepared", [0], "opening the data and checking the model")[0]["found"])

@@ -1,0 +1,56 @@
+"""A value's structure, shapes and types without its content, and stand-ins made from that."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.errors import StagewiseError
+from stagewise.tree import dtype_name, flatten, unflatten
+
+
+def outline_of(value: Any, keep_text: bool = False) -> Any:
+    """Plain data; None if the value cannot cross a cut. Strings may be the user's data, so only keys stay."""
+    try:
+        skeleton, tensors = flatten(value)
+    except StagewiseError:
+        return None
+    return [
+        skeleton if keep_text else _without_text(skeleton),
+        [[dtype_name(each.dtype), list(each.shape), each.requires_grad] for each in tensors],
+    ]
+
+
+def _without_text(skeleton: Any) -> Any:
+    if not isinstance(skeleton, list):
+        return "" if isinstance(skeleton, str) else skeleton
+    kept = {"tensor": 2, "record": 4}.get(skeleton[0], 1)
+    is_key = [skeleton[0] == "dict" and place % 2 == 1 for place in range(len(skeleton))]
+    return [part if place < kept or is_key[place] else _without_text(part) for place, part in enumerate(skeleton)]
+
+
+def stand_in(outline: Any) -> Any:
+    """Random numbers for floats; ones for the rest, which are a valid mask, length and nearly always index."""
+    tensors = []
+    for name, shape, requires_grad in outline[1]:
+        dtype = getattr(torch, name)
+        tensor = torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.ones(shape, dtype=dtype)
+        tensors.append(tensor.requires_grad_(requires_grad))
+    return unflatten(outline[0], tensors)
+
+
+@contextlib.contextmanager
+def counting_saved(module: nn.Module) -> Iterator[dict[int, int]]:
+    """Gives the bytes of each storage that autograd keeps for the backward pass, but for the module's own."""
+    own = {id(tensor.untyped_storage()) for tensor in (*module.parameters(), *module.buffers())}
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and id(storage := tensor.untyped_storage()) not in own:
+            saved[id(storage)] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        yield saved

@@ -1,0 +1,101 @@
+"""What is known of a model's layers and of the workers, as plain numbers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from stagewise.planning.plan import Layer
+from stagewise.planning.simulation import LinkSpeed, Times
+
+INT8_BLOCK = 128  # elements that share one scale
+
+
+@dataclass(frozen=True)
+class ValueSurvey:
+    """Of one micro-batch."""
+
+    shapes: str
+    elements: int  # of floating-point tensors
+    float_bytes: int
+    other_bytes: int
+    gradient_bytes: int
+    raw: bool  # it holds the batch's input, changed by no parameter
+    outline: Any  # enough to make a stand-in for it; None if it cannot cross a cut
+
+    def wire_bytes(self, compression: str) -> tuple[float, float]:
+        """Forward and backward."""
+        each = {"bf16": 2.0, "int8": 1 + 4 / INT8_BLOCK}.get(compression)
+        share = min(1.0, self.elements * each / self.float_bytes) if each and self.float_bytes else 1.0
+        return self.float_bytes * share + self.other_bytes, self.gradient_bytes * share
+
+
+@dataclass
+class LayerSurvey:
+    name: str
+    state: dict[str, tuple[int, ...]]  # shapes of parameters and buffers, by name
+    parameters: dict[str, int]  # sizes, by canonical name
+    canonical: dict[str, str]  # for each of a parameter's names
+    trainable: tuple[str, ...]
+    has_batch_norm: bool
+    state_bytes: int
+    trainable_bytes: int
+    # For one micro-batch:
+    work: float = 0.0  # of the forward pass, in floating-point operations
+    passes: int = 1  # 2 with input gradients, 3 with weight gradients too
+    activation_bytes: int = 0  # kept for the backward pass
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A batch's target."""
+
+    shapes: str
+    size: int
+    repeat_the_input: bool
+    outline: Any  # of a micro-batch's
+
+
+@dataclass(frozen=True)
+class Survey:
+    graph: tuple[Layer, ...]
+    layers: tuple[LayerSurvey, ...]
+    values: dict[str, ValueSurvey]  # lacks those after a layer that could not run
+    labels: Labels
+    microbatch_sizes: tuple[int, ...]
+    optimizer_copies: float  # of each trained parameter, in the optimizer's state
+    loss_needs_whole_batch: bool
+
+    @property
+    def parameter_count(self) -> int:
+        return sum({name: size for layer in self.layers for name, size in layer.parameters.items()}.values())
+
+
+@dataclass(frozen=True)
+class Machines:
+    """`times` has a row for each worker, or one for all."""
+
+    times: list[list[Times]]
+    memory: list[float] = field(default_factory=list)  # bytes for each worker; empty if unknown
+    links: dict[tuple[int, int], LinkSpeed] = field(default_factory=dict)  # lower rank first
+
+    def times_on(self, worker: int) -> list[Times]:
+        return self.times[worker % len(self.times)]
+
+    def link(self, one: int, other: int) -> LinkSpeed:
+        return self.links.get((min(one, other), max(one, other)), LinkSpeed())
+
+
+# What a pass over memory costs, in floating-point operations of a matrix product.
+FLOPS_PER_ELEMENT = 20
+_UPDATE_FLOPS_PER_PARAMETER = 60
+
+
+def estimated_times(survey: Survey, flops_per_second: float = 1.0) -> list[Times]:
+    times = []
+    for layer in survey.layers:
+        trained = sum(layer.parameters[name] for name in layer.trainable)
+        # A layer that could not run is taken to use each parameter once a sample.
+        seconds = (layer.work or 2 * sum(layer.parameters.values()) * survey.microbatch_sizes[0]) / flops_per_second
+        passes = 3 if trained else layer.passes
+        update = trained * _UPDATE_FLOPS_PER_PARAMETER / flops_per_second
+        times.append(Times(seconds, seconds * (passes > 1), seconds * (passes > 2), update))
+    return times

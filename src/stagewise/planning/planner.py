@@ -1,0 +1,186 @@
+"""From a surveyed model to a plan, and from a plan to its predicted time and memory."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stagewise.config.schema import Spec
+from stagewise.planning.costs import Machines, Survey, estimated_times
+from stagewise.planning.disclosure import objection
+from stagewise.planning.partition import balance, connect, cut
+from stagewise.planning.plan import Plan, StagePlan, Tie
+from stagewise.planning.schedule import BACKWARD, WEIGHTS, ZERO_BUBBLE, most_held, schedule
+from stagewise.planning.simulation import Forecast, Times, Traffic, simulate
+
+_EXHAUSTIVE_CUTS = 400
+_REACH = (-4, -2, -1, 1, 2, 4)
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    state: float  # parameters, buffers, gradients and optimizer state
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return self.state + self.activations
+
+
+class Planner:
+    def __init__(self, spec: Spec, survey: Survey) -> None:
+        self.spec, self.survey = spec, survey
+        self.microbatches = len(survey.microbatch_sizes)
+        self._number = {layer.name: number for number, layer in enumerate(survey.layers)}
+        partition = spec.partition
+        self.workers = partition.stage_workers
+        if (
+            spec.schedule.kind == "interleaved"
+            and not partition.cuts
+            and not partition.placement
+            and partition.stages > 1
+        ):
+            stages = min(partition.stages * spec.schedule.chunks, len(survey.layers))
+            self.workers = tuple(stage % partition.stages for stage in range(stages))
+
+    def first_plan(self) -> Plan:
+        """With the user's cuts, or balanced by estimated compute."""
+        given = [self._number[name] for name in self.spec.partition.cuts]
+        return self.plan(given or self._balanced(estimated_times(self.survey)))
+
+    def _balanced(self, times: Sequence[Times]) -> list[int]:
+        costs = [(own.forward + own.backward + own.weights) * self.microbatches + own.update for own in times]
+        return balance(costs, self.workers)
+
+    def plan(self, cuts: Sequence[int]) -> Plan:
+        spec, survey = self.spec, self.survey
+        stages = cut(survey.graph, cuts, self.workers)
+        # Across the internet, only many micro-batches under way hide the round trip.
+        far = spec.trainer.microbatches if spec.topology.kind == "cloud" else None
+        return Plan(
+            stages=stages,
+            edges=connect(survey.graph, stages),
+            ties=self._ties(stages),
+            schedule="gpipe" if survey.loss_needs_whole_batch else spec.schedule.kind,
+            in_flight=spec.schedule.in_flight or far,
+            smallest_microbatch=2 if any(layer.has_batch_norm for layer in survey.layers) else 1,
+        )
+
+    def _ties(self, stages: Sequence[StagePlan]) -> tuple[Tie, ...]:
+        worker_of = {layer: stage.worker for stage in stages for layer in stage.layers}
+        holders: dict[str, list[tuple[bool, int]]] = {}
+        for layer in self.survey.layers:
+            for name in layer.parameters:
+                holders.setdefault(name, []).append((name not in layer.state, worker_of[layer.name]))
+        shared = {name: sorted(held) for name, held in holders.items() if len({worker for _, worker in held}) > 1}
+        return tuple(Tie(name, tuple(dict.fromkeys(worker for _, worker in held))) for name, held in shared.items())
+
+    def traffic(self, plan: Plan) -> list[Traffic]:
+        values, compression = self.survey.values, self.spec.backend.compression
+        sizes = [
+            [values[name].wire_bytes(compression) for name in edge.values if name in values] for edge in plan.edges
+        ]
+        return [
+            Traffic(edge.source, edge.target, sum(size[0] for size in own), sum(size[1] for size in own))
+            for edge, own in zip(plan.edges, sizes, strict=True)
+        ]
+
+    def stage_times(self, plan: Plan, machines: Machines) -> list[Times]:
+        return [
+            sum((machines.times_on(stage.worker)[self._number[name]] for name in stage.layers), Times())
+            for stage in plan.stages
+        ]
+
+    def forecast(self, plan: Plan, machines: Machines) -> Forecast:
+        actions = schedule(plan.schedule, self.workers, self.microbatches, plan.in_flight)
+        in_lockstep = bool(plan.ties or self.spec.trainer.clip_norm)
+        return simulate(
+            actions, self.workers, self.stage_times(plan, machines), self.traffic(plan), machines.link, in_lockstep
+        )
+
+    def memory(self, plan: Plan) -> list[StageMemory]:
+        spec, survey = self.spec, self.survey
+        training = spec.action in ("train", "plan")
+        workers = tuple(stage.worker for stage in plan.stages)
+        actions = schedule(plan.schedule, workers, self.microbatches, plan.in_flight)
+        memory = []
+        for stage in plan.stages:
+            layers = [survey.layers[self._number[name]] for name in stage.layers]
+            state = sum(
+                own.state_bytes + training * own.trainable_bytes * (1 + survey.optimizer_copies) for own in layers
+            )
+            held = most_held(actions[stage.worker], stage.index, BACKWARD)
+            kept, largest = sum(own.activation_bytes for own in layers), max(own.activation_bytes for own in layers)
+            activations: float = held * kept
+            if not training:
+                activations = largest
+            elif spec.schedule.recompute:
+                inputs = [name for layer in stage.layers for name in survey.graph[self._number[layer]].inputs]
+                activations = largest + held * sum(
+                    survey.values[name].float_bytes for name in inputs if name in survey.values
+                )
+            elif plan.schedule == ZERO_BUBBLE:
+                put_off = most_held(actions[stage.worker], stage.index, WEIGHTS) * kept
+                activations += min(put_off, spec.schedule.defer_mb * 2**20)
+            memory.append(StageMemory(state, activations))
+        return memory
+
+    def worker_memory(self, plan: Plan) -> list[float]:
+        totals = [0.0] * plan.workers
+        for stage, own in zip(plan.stages, self.memory(plan), strict=True):
+            totals[stage.worker] += own.total
+        return totals
+
+    def stages_that_fit(self, room: float) -> int | None:
+        """The fewest stages, each with `room` bytes of its own, that hold the model. None if a layer is too large."""
+        layers = self.survey.layers
+        weights = [own.state_bytes + own.trainable_bytes * (1 + self.survey.optimizer_copies) for own in layers]
+        if max(weights) > room:
+            return None
+        for count in range(max(1, math.ceil(sum(weights) / room)), len(layers) + 1):
+            stages = cut(self.survey.graph, balance(weights, range(count)), range(count))
+            plan = Plan(stages, (), (), self.spec.schedule.kind, self.spec.schedule.in_flight)
+            if max(self.worker_memory(plan)) <= room:
+                return count
+        return None
+
+    def best_plan(self, machines: Machines) -> Plan:
+        """The allowed cuts with the lowest simulated step time that fit; if none fit, those that come nearest."""
+        scores: dict[tuple[int, ...], tuple[bool, float, float]] = {}
+
+        def score(cuts: tuple[int, ...]) -> tuple[bool, float, float]:
+            if cuts not in scores:
+                plan = self.plan(cuts)
+                needs = zip(self.worker_memory(plan), machines.memory, strict=False)
+                excess = sum(max(0.0, needed - room) for needed, room in needs)
+                scores[cuts] = not self._is_allowed(plan), excess, self.forecast(plan, machines).step_seconds
+            return scores[cuts]
+
+        places, count = range(1, len(self.survey.layers)), len(self.workers) - 1
+        if math.comb(len(places), count) <= _EXHAUSTIVE_CUTS:
+            return self.plan(min(itertools.combinations(places, count), key=score))
+        best = min(map(tuple, (self._balanced(machines.times_on(0)), self._by_speed(machines))), key=score)
+        while score(nearby := min(_neighbours(best, len(places)), key=score, default=best)) < score(best):
+            best = nearby
+        return self.plan(best)
+
+    def _by_speed(self, machines: Machines) -> list[int]:
+        """Balanced as if each worker were evenly faster or slower than worker 0."""
+        totals = [sum(own.forward + own.backward + own.weights for own in row) or 1.0 for row in machines.times]
+        costs = [own.forward + own.backward + own.weights for own in machines.times_on(0)]
+        return balance(costs, self.workers, [totals[worker % len(totals)] / totals[0] for worker in self.workers])
+
+    def _is_allowed(self, plan: Plan) -> bool:
+        values = self.survey.values
+        if any(values[name].outline is None for edge in plan.edges for name in edge.values if name in values):
+            return False
+        return self.spec.topology.kind != "cloud" or objection(self.spec, plan, self.survey) is None
+
+
+def _neighbours(cuts: tuple[int, ...], last: int) -> Iterator[tuple[int, ...]]:
+    """One cut moved, alone or together with all before it or all after it."""
+    for index, step in itertools.product(range(len(cuts)), _REACH):
+        for first, end in ((index, index + 1), (0, index + 1), (index, len(cuts))):
+            moved = tuple(place + step * (first <= number < end) for number, place in enumerate(cuts))
+            if all(before < after for before, after in itertools.pairwise([0, *moved, last + 1])):
+                yield moved

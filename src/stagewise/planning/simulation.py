@@ -1,0 +1,147 @@
+"""Predicts the time of a step, by playing a schedule through with given costs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stagewise.planning.schedule import BACKWARD, FORWARD, WEIGHTS, Action, Schedule
+
+_STEPS = 4  # the first ones fill the pipeline
+
+
+class Deadlock(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds: the first three for a micro-batch, the last for a step."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+    weights: float = 0.0  # the part of the backward pass that can be put off
+    update: float = 0.0
+
+    def __add__(self, other: "Times") -> "Times":
+        return Times(*(own + others for own, others in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    latency: float = 0.0  # one way
+    bytes_per_second: float = float("inf")
+    # What a message takes from each end's computing:
+    seconds_a_message: float = 0.0
+    seconds_a_byte: float = 0.0
+
+
+class Traffic(NamedTuple):
+    """Between two stages, for a micro-batch."""
+
+    source: int
+    target: int
+    forward_bytes: float
+    backward_bytes: float
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    step_seconds: float
+    idle_share: float
+    timeline: list[list[Span]]  # each worker's, in a typical step
+
+
+def simulate(
+    actions: Schedule,
+    workers: Sequence[int],
+    times: Sequence[Times],
+    traffic: Sequence[Traffic],
+    link: Callable[[int, int], LinkSpeed] = lambda *_: LinkSpeed(),
+    in_lockstep: bool = False,
+) -> Forecast:
+    """`in_lockstep`: all workers meet before they update, as clipping and tied weights make them."""
+    player = _Player(workers, times, traffic, link, defers=any(action.kind == WEIGHTS for action in actions[0]))
+    ends = []
+    for _ in range(_STEPS):
+        timeline = player.play(actions)
+        if in_lockstep:
+            player.clocks = [max(player.clocks)] * len(actions)
+        for stage, worker in enumerate(workers):
+            player.clocks[worker] += times[stage].update
+        ends.append(player.clocks[0])
+    busy = sum(span.end - span.start for spans in timeline for span in spans) + sum(own.update for own in times)
+    step = (ends[-1] - ends[-3]) / 2
+    return Forecast(step, max(0.0, 1 - busy / len(actions) / step) if step else 0.0, timeline)
+
+
+class _Player:
+    def __init__(
+        self,
+        workers: Sequence[int],
+        times: Sequence[Times],
+        traffic: Sequence[Traffic],
+        link: Callable[[int, int], LinkSpeed],
+        defers: bool,
+    ) -> None:
+        self.clocks = [0.0] * (max(workers) + 1)
+        self._workers, self._times, self._link, self._defers = workers, times, link, defers
+        self._wire_free: defaultdict[tuple[int, int], float] = defaultdict(float)
+        self._sends: defaultdict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
+        self._receives: defaultdict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
+        for source, target, forward, backward in traffic:
+            for kind, sender, receiver, size in (
+                (FORWARD, source, target, forward),
+                (BACKWARD, target, source, backward),
+            ):
+                self._sends[kind, sender].append((receiver, size))
+                self._receives[kind, receiver].append((sender, size))
+
+    def play(self, actions: Schedule) -> list[list[Span]]:
+        timeline: list[list[Span]] = [[] for _ in actions]
+        arrivals: dict[tuple[int, Action], float] = {}
+        weights_done = [0] * len(self._workers)
+        awake = set(range(len(actions)))
+        while awake:
+            spans, own = timeline[worker := awake.pop()], actions[worker]
+            while len(spans) < len(own):
+                action = own[len(spans)]
+                needed = [(sender, action) for sender, _ in self._receives[action.kind, action.stage]]
+                if not all(key in arrivals for key in needed):
+                    break
+                start = max([self.clocks[worker], *map(arrivals.pop, needed)])
+                self.clocks[worker] = end = start + self._duration(action, weights_done)
+                spans.append(Span(action, start, end))
+                for receiver, size in self._sends[action.kind, action.stage]:
+                    arrivals[action.stage, action._replace(stage=receiver)] = self._arrival(worker, receiver, size)
+                    awake.add(self._workers[receiver])
+        if stuck := [own[len(spans)] for own, spans in zip(actions, timeline, strict=True) if len(spans) < len(own)]:
+            raise Deadlock(stuck)
+        return timeline
+
+    def _duration(self, action: Action, weights_done: list[int]) -> float:
+        kind, stage, microbatch = action
+        times = self._times[stage]
+        if kind == WEIGHTS:
+            count, weights_done[stage] = microbatch + 1 - weights_done[stage], microbatch + 1
+            return count * times.weights
+        seconds = times.forward if kind == FORWARD else times.backward + times.weights * (not self._defers)
+        for other, size in self._sends[kind, stage] + self._receives[kind, stage]:
+            if self._workers[other] != self._workers[stage]:
+                speed = self._link(self._workers[stage], self._workers[other])
+                seconds += speed.seconds_a_message + size * speed.seconds_a_byte
+        return seconds
+
+    def _arrival(self, worker: int, receiver: int, size: float) -> float:
+        wire = worker, self._workers[receiver]
+        if wire[0] == wire[1]:
+            return self.clocks[worker]
+        speed = self._link(*wire)
+        self._wire_free[wire] = max(self._wire_free[wire], self.clocks[worker]) + size / speed.bytes_per_second
+        return self._wire_free[wire] + speed.latency

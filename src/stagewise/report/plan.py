@@ -1,0 +1,70 @@
+"""What `action=plan` shows."""
+
+import textwrap
+
+from stagewise.config.typed import show
+from stagewise.errors import in_bytes
+from stagewise.planning.costs import Machines
+from stagewise.planning.plan import Plan
+from stagewise.planning.planner import Planner
+from stagewise.planning.simulation import Forecast
+from stagewise.report.terminal import table
+
+_COLUMNS = 100
+
+
+def layer_range(layers: tuple[str, ...]) -> str:
+    return layers[0] if len(layers) == 1 else f"{layers[0]} .. {layers[-1]}"
+
+
+def pinning_overrides(plan: Plan) -> str:
+    workers = [stage.worker for stage in plan.stages]
+    placement = f" partition.placement={show(workers)}" if workers != list(range(len(workers))) else ""
+    cuts = [stage.layers[0] for stage in plan.stages[1:]]
+    return f"partition.cuts={show(cuts)}{placement}" if cuts else "partition=single"
+
+
+def prediction(planner: Planner, forecast: Forecast) -> str:
+    rate = sum(planner.survey.microbatch_sizes) / max(forecast.step_seconds, 1e-9)
+    return f"{forecast.step_seconds:.4g} s a step, {rate:,.2f} samples/s, {forecast.idle_share:.0%} idle"
+
+
+def describe_plan(planner: Planner, plan: Plan, machines: Machines, basis: str) -> str:
+    layers = {layer.name: layer for layer in planner.survey.layers}
+    traffic, count, rows = planner.traffic(plan), planner.microbatches, []
+    for stage, memory, times in zip(
+        plan.stages, planner.memory(plan), planner.stage_times(plan, machines), strict=True
+    ):
+        sizes = {name: size for layer in stage.layers for name, size in layers[layer].parameters.items()}
+        seconds = (times.forward + times.backward + times.weights) * count + times.update
+        sent = sum(own.forward_bytes for own in traffic if own.source == stage.index) * count
+        cells = [
+            f"{sum(sizes.values()):,}",
+            in_bytes(memory.total),
+            f"{seconds:.3g} s",
+            in_bytes(sent) if sent else "-",
+        ]
+        rows.append([stage.index, stage.worker, layer_range(stage.layers), *cells])
+    forecast = planner.forecast(plan, machines)
+    return "\n".join(
+        [
+            table(("stage", "worker", "layers", "parameters", "memory", "time a step", "sends a step"), rows),
+            f"\n{plan.schedule}, {count} micro-batches (F forward, B backward, W weights; odd ones in lower case):",
+            _picture(forecast),
+            f"\nPredicted: {prediction(planner, forecast)} ({basis}).",
+            textwrap.fill(f"The model can be cut before: {', '.join(list(layers)[1:])}", 120, break_long_words=False),
+        ]
+    )
+
+
+def _picture(forecast: Forecast) -> str:
+    spans = [span for own in forecast.timeline for span in own]
+    start, end = min(span.start for span in spans), max(span.end for span in spans)
+    lines = []
+    for worker, own in enumerate(forecast.timeline):
+        cells = ["."] * _COLUMNS
+        for (kind, _, microbatch), *bounds in own:
+            first, last = (round((bound - start) / ((end - start) or 1) * _COLUMNS) for bound in bounds)
+            cells[first:last] = (kind[0] if microbatch % 2 else kind[0].upper()) * (last - first)
+        lines.append(f"{worker:>4} {''.join(cells)}")
+    return "\n".join(lines)

@@ -1,0 +1,16 @@
+"""Tunes glibc's allocator for training, which frees and asks for the same large blocks in every step."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """By default each large tensor is mapped afresh, and pays a page fault for every 4 kB. A user's setting wins."""
+    is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+        mallopt(_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,145 @@
+"""Puts off the weight gradients of linear layers, and computes them later for several micro-batches at once.
+
+It works on any layer that calls `linear` with a plain parameter. Wherever that might not be exact, the call goes
+through untouched: weights with hooks or parametrizations, tensor subclasses, autocast, activation checkpointing,
+functorch transforms, and gradients that a layer takes by itself.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_LINEAR = (functional.linear, torch.ops.aten.linear.default)
+_SMALLEST_WEIGHT = 128 * 128  # below this, Python costs more than putting off saves
+_ROWS_WORTH_MERGING = 256  # a product with more rows is efficient already, and joining would only copy
+
+
+class Deferral(TorchFunctionMode):
+    """For one stage. Forward passes run under it, backward passes under `collecting`."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], most_bytes: float) -> None:
+        super().__init__()
+        self.is_collecting = False
+        self._parameters = list(parameters)
+        self._own = set(map(id, self._parameters))
+        self._most_bytes = most_bytes
+        self._pending: dict[tuple[int, int], _Pending] = {}
+        self._bytes = 0
+        self._without_gradient = list(self._parameters)
+
+    @staticmethod
+    def may_help(parameters: Iterable[nn.Parameter]) -> bool:
+        return any(part.dim() == 2 and part.numel() >= _SMALLEST_WEIGHT for part in parameters)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LINEAR and not kwargs and self._can_defer(*args):
+            return _Linear.apply(self, *args, *[None] * (3 - len(args)))
+        return func(*args, **(kwargs or {}))
+
+    def _can_defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+        return (
+            self._is_plain(weight)
+            and weight.dim() == 2
+            and weight.numel() >= _SMALLEST_WEIGHT
+            and (bias is None or (self._is_plain(bias) and bias.shape == weight.shape[:1]))
+            and type(input) is Tensor
+            and input.layout == torch.strided
+            and not input.is_nested
+            and torch.is_grad_enabled()
+            and not torch.is_autocast_enabled(input.device.type)
+            and not torch._C._are_functorch_transforms_active()
+            and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        )
+
+    def _is_plain(self, parameter: Tensor) -> bool:
+        return (
+            id(parameter) in self._own
+            and type(parameter) is nn.Parameter
+            and parameter.requires_grad
+            and parameter.is_floating_point()
+            and not parameter._backward_hooks
+            and not parameter._post_accumulate_grad_hooks
+        )
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        self.is_collecting = True
+        try:
+            yield
+        finally:
+            self.is_collecting = False
+        # Autograd may adopt a gradient's memory as a parameter's .grad and add to it while it is still held here.
+        for parameter in self._without_gradient:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+        self._without_gradient = [part for part in self._without_gradient if part.grad is None]
+
+    def put_off(self, weight: Tensor, bias: Tensor | None, input: Tensor, gradient: Tensor) -> None:
+        key = id(weight), id(bias)
+        pending = self._pending.get(key) or self._pending.setdefault(key, _Pending(weight, bias))
+        pending.inputs.append(input.detach())
+        pending.gradients.append(gradient)
+        self._bytes += input.nbytes + gradient.nbytes
+
+    def keep_within_bound(self) -> None:
+        if self._bytes > self._most_bytes:
+            self.catch_up()
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        while self._pending:
+            self._pending.popitem()[1].compute()
+        self._bytes = 0
+        self._without_gradient = [part for part in self._without_gradient if part.grad is None]  # these are our own
+
+    def begin_step(self) -> None:
+        self._without_gradient = list(self._parameters)
+
+
+class _Pending:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+        self.inputs: list[Tensor] = []
+        self.gradients: list[Tensor] = []
+
+    def compute(self) -> None:
+        weight, bias = self.weight, self.bias
+        inputs = [each.reshape(-1, weight.shape[1]) for each in self.inputs]
+        gradients = [each.reshape(-1, weight.shape[0]) for each in self.gradients]
+        if len(inputs) > 1 and len(inputs[0]) < _ROWS_WORTH_MERGING:
+            inputs, gradients = [torch.cat(inputs)], [torch.cat(gradients)]
+        for input, gradient in zip(inputs, gradients, strict=True):
+            if weight.grad is None:
+                weight.grad = torch.mm(gradient.T, input, out=torch.empty_like(weight))
+            else:
+                weight.grad = weight.grad.to_dense().addmm_(gradient.T, input)
+            if bias is not None:
+                bias.grad = gradient.sum(0) if bias.grad is None else bias.grad.add_(gradient.sum(0))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deferral: Deferral, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.deferral, ctx.parameters = deferral, (weight, bias)
+        ctx.save_for_backward(input, weight)
+        ctx.set_materialize_grads(False)
+        # Detached, because a view made in here could not be changed in place by the next layer.
+        return functional.linear(input, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (gradient := incoming[0]) is None:
+            return None, None, None, None
+        input, weight = ctx.saved_tensors
+        input_gradient = gradient @ weight if ctx.needs_input_grad[1] else None
+        if ctx.deferral.is_collecting and not torch.is_grad_enabled():
+            ctx.deferral.put_off(*ctx.parameters, input, gradient)
+            return None, input_gradient, None, None
+        rows = gradient.reshape(-1, weight.shape[0])
+        bias_gradient = rows.sum(0) if ctx.needs_input_grad[3] else None
+        return None, input_gradient, rows.T @ input.reshape(-1, weight.shape[1]), bias_gradient

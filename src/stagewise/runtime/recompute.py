@@ -1,0 +1,43 @@
+"""Runs a layer so that only its inputs are kept, and the rest is computed again in the backward pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+
+def call_recomputing(run: Callable[[Sequence[Any]], Any], module: nn.Module, inputs: Sequence[Any]) -> Any:
+    """`run` seeds the generators itself, so both passes draw the same numbers."""
+    # Copies, since the layer may change its inputs and its buffers in place.
+    kept = tree_map_only(Tensor, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), inputs)
+    buffers = [(owner, name, buffer.clone()) for owner, name, buffer in _buffers(module)]
+    first = [inputs]
+
+    def once_or_again() -> Any:
+        if first:
+            return run(first.pop())
+        with _swapped(buffers):
+            return run(tree_map_only(Tensor, Tensor.clone, kept))
+
+    return checkpoint(once_or_again, use_reentrant=False, preserve_rng_state=False)
+
+
+def _buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    for owner in module.modules():
+        yield from ((owner, name, buffer) for name, buffer in owner._buffers.items() if buffer is not None)
+
+
+@contextlib.contextmanager
+def _swapped(buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """The second pass sees the buffers as the first did, and its updates, as of BatchNorm's statistics, are dropped."""
+    real = [owner._buffers[name] for owner, name, _ in buffers]
+    for owner, name, earlier in buffers:
+        owner._buffers[name] = earlier.clone()
+    try:
+        yield
+    finally:
+        for (owner, name, _), buffer in zip(buffers, real, strict=True):
+            owner._buffers[name] = buffer
