@@ -60,6 +60,8 @@ def test_the_cloud_selects_grpc():
         (["topology.nodes=2"], ["topology.nodes=2", "topology=slurm"]),
         (["trainer.steps=a b("], ["trainer.steps", "quotes"]),
         (["timeouts.step=-1"], ["timeouts.step=-1", "above 0"]),
+        (["data.batch_size='4'"], ["data.batch_size=4", "without quotes"]),
+        (["data=csv"], ["data.path has no value"]),
         (["timeouts.join=nan"], ["timeouts.join=nan"]),
         (["trainer.steps=many"], ["trainer.steps=many", "whole number"]),
         (["trainer.precision=bf61"], ["trainer.precision=bf61", "'bf16'"]),
@@ -143,8 +145,8 @@ TEXT = "# @package _global_\noptimizer:\n  lr: 1e-3  # größer\n"
 
 @pytest.mark.parametrize(
     "content",
-    [TEXT.encode(), codecs.BOM_UTF8 + TEXT.encode(), TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16")],
-    ids=["clean", "bom", "crlf", "utf-16"],
+    [TEXT.encode(), codecs.BOM_UTF8 + TEXT.encode(), TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16"), TEXT.replace("  lr: ", "\xa0\xa0lr:\xa0").encode()],
+    ids=["clean", "bom", "crlf", "utf-16", "pasted"],
 )
 def test_a_users_file_wins_however_it_was_saved(tmp_path, content):
     assert own_option(tmp_path, content).optimizer.lr == 0.001

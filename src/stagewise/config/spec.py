@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from stagewise.config.checks import check
 from stagewise.config.resolvers import register_resolvers
@@ -23,9 +23,10 @@ def make_spec(config: DictConfig | Mapping[str, Any]) -> Spec:
     composed = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     try:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise StagewiseError(f"{error.full_key} has no value. Add {error.full_key}=... to the command.") from None
     except OmegaConfBaseException as error:
+        for key, value in flat_keys(OmegaConf.to_container(composed)):
+            if value == MISSING:
+                raise StagewiseError(f"{key} has no value. Add {key}=... to the command.") from None
         raise StagewiseError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
     _drop_variables(values, _mentioned_words(OmegaConf.to_container(composed)))
     spec = convert(Spec, json.loads(json.dumps(values, default=str)))

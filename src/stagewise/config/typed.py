@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -114,7 +115,8 @@ def _convert_fields(kind: Any, values: Mapping[str, Any], key: str) -> Any:
 def _advice(kind: Any, value: object) -> str:
     if typing.get_origin(kind) is Literal:
         return suggest(value, typing.get_args(kind))
-    return f"Give {_describe(kind)}."
+    quoted = isinstance(value, str) and re.fullmatch(r"[-+.0-9e]+|true|false|null", value)
+    return f"Give {_describe(kind)}{', without quotes' if quoted else ''}."
 
 
 def _describe(kind: Any) -> str:

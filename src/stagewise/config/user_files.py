@@ -1,6 +1,7 @@
 """Reads the YAML files in a user's `--config-dir`, however an editor saved them."""
 
 import codecs
+import re
 from pathlib import Path
 
 import yaml
@@ -14,6 +15,7 @@ from stagewise.errors import StagewiseError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_PASTED_SPACES = re.compile(r"^[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?", re.MULTILINE)
 
 
 class UserConfigSource(FileConfigSource):
@@ -43,7 +45,9 @@ def _read_text(file: Path) -> str:
         if file.stat().st_size > MAX_BYTES:
             raise StagewiseError(f"{file} is larger than 1 MiB, the limit for a config. Keep data in files of its own.")
         raw = file.read_bytes()
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        # Text that was pasted from a web page has no-break spaces where YAML needs plain ones.
+        return _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise StagewiseError(f"{file}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None

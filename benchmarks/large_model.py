@@ -1,0 +1,39 @@
+"""Peak memory of each process with 400 million parameters on 4 workers, beside one worker. Needs 8 GB, and 15 GB of disk.
+
+python benchmarks/large_model.py
+"""
+
+import contextlib
+import re
+import time
+from pathlib import Path
+
+import psutil
+from common import scratch
+from support.runs import TRAIN, Command
+
+SHARED = ["schedule=1f1b", "data.val=null", "data.batch_size=4", "data.length=16", "trainer.microbatches=4"]
+LARGE = ["model.width=1024", "model.depth=32", "model.heads=16"]
+
+
+def peak_mb(directory, name, *overrides):
+    """The highest mark of any process of the run, the launcher and short-lived ones included."""
+    command, peak = Command([*TRAIN, *SHARED, *overrides, f"hydra.run.dir={name}"], directory), 0
+    while command.process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError, TypeError):
+            launcher = psutil.Process(command.process.pid)
+            for process in (launcher, *launcher.children(recursive=True)):
+                peak = max(peak, int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]))
+        time.sleep(0.05)
+    print(command.finish().out.splitlines()[0])
+    return peak / 1024
+
+
+with scratch() as name:
+    folder = Path(name)
+    idle = peak_mb(folder, "idle", "model.width=8", "model.depth=2", "partition=4way", "trainer.steps=2")
+    single = peak_mb(folder, "single", *LARGE, "partition=single", "trainer.steps=2")
+    print(f"an idle worker: {idle:,.0f} MB; one worker with all layers: {single:,.0f} MB")
+    for label, more in (("from the start", ["trainer.steps=2"]), ("resumed", ["trainer.steps=4", "trainer.resume=single"])):
+        peak = peak_mb(folder, "four", *LARGE, "partition=4way", *more)
+        print(f"4 workers, {label}: {peak:,.0f} MB, which less the idle worker is {(peak - idle) / (single - idle):.3f}")
