@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 from common import scratch
 from support.runs import TRAIN, Command
 
@@ -34,6 +35,11 @@ with scratch() as name:
     idle = peak_mb(folder, "idle", "model.width=8", "model.depth=2", "partition=4way", "trainer.steps=2")
     single = peak_mb(folder, "single", *LARGE, "partition=single", "trainer.steps=2")
     print(f"an idle worker: {idle:,.0f} MB; one worker with all layers: {single:,.0f} MB")
-    for label, more in (("from the start", ["trainer.steps=2"]), ("resumed", ["trainer.steps=4", "trainer.resume=single"])):
+    for label, more in (
+        ("from the start", ["trainer.steps=2"]),
+        ("resumed", ["trainer.steps=4", "trainer.resume=single"]),
+    ):
         peak = peak_mb(folder, "four", *LARGE, "partition=4way", *more)
-        print(f"4 workers, {label}: {peak:,.0f} MB, which less the idle worker is {(peak - idle) / (single - idle):.3f}")
+        print(
+            f"4 workers, {label}: {peak:,.0f} MB, which less the idle worker is {(peak - idle) / (single - idle):.3f}"
+        )

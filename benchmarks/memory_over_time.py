@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 from common import scratch
 from support.runs import TRAIN, Command, arguments, read_json, steps_done
 

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import autograd, pipelining, rpc
-from workloads import LOSS, MICROBATCHES, STEPS, WARM_UP, batch, quarters
 
 from stagewise.runtime.allocator import keep_freed_memory
+
+from workloads import LOSS, MICROBATCHES, STEPS, WARM_UP, batch, quarters
 
 SCHEDULES = {
     "GPipe": (pipelining.ScheduleGPipe, None),

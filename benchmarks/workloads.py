@@ -1,12 +1,13 @@
 """The two models on which stagewise and its peers are compared."""
 
 import torch
-from common import TRANSFORMER
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from stagewise.models.gpt import Block, Embed, Head
 from stagewise.models.loss import SupervisedLoss
+
+from common import TRANSFORMER
 
 MICROBATCHES = 8
 BATCH = {"transformer": 16, "mlp": 256}

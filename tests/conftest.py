@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
-from support.runs import Command, compose, wait_until  # noqa: E402
-
 import stagewise  # noqa: E402
+
+from support.runs import Command, compose, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)

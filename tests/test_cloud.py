@@ -10,6 +10,11 @@ import time
 
 import pytest
 import torch
+
+import stagewise
+from stagewise import StagewiseError
+from stagewise.net.keys import create_key_file
+
 from support.datasets import vectors
 from support.hosts import raised
 from support.needs import need_programs
@@ -28,10 +33,6 @@ from support.runs import (
     wait_until,
     weights,
 )
-
-import stagewise
-from stagewise import StagewiseError
-from stagewise.net.keys import create_key_file
 
 VM = "10.99.0.2"
 

@@ -53,7 +53,7 @@ def test_values_arrive_as_they_left(value):
 
 def test_the_bytes_are_fixed():
     header = b'["k",["tensor",0],[["int16",[2],false,"none"]]]'
-    expected = (b"SW\x01\x00" + struct.pack("<I", len(header)) + header).ljust(64, b"\0") + b"\x01\x00\x00\x01"
+    expected = (b"SW\x01\x00" + struct.pack("<IQ", len(header), 68) + header).ljust(64, b"\0") + b"\x01\x00\x00\x01"
     assert encode("k", torch.tensor([1, 256], dtype=torch.int16)).tobytes() == expected
 
 
@@ -72,8 +72,8 @@ def test_what_cannot_be_sent_is_refused():
 
 def forged(header, body=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    start = b"SW\x01\x00" + struct.pack("<I", len(text)) + text
-    return np.frombuffer(bytearray(start + (bytes(-len(start) % 64) + body if body else b"")), np.uint8)
+    rest = text + (bytes(-(16 + len(text)) % 64) + body if body else b"")
+    return np.frombuffer(bytearray(b"SW\x01\x00" + struct.pack("<IQ", len(text), 16 + len(rest)) + rest), np.uint8)
 
 
 @pytest.mark.parametrize(

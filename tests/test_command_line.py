@@ -10,6 +10,7 @@ import sysconfig
 import textwrap
 
 import pytest
+
 from support.runs import ROOT, TRAIN, arguments, losses, read_json, write_conf
 
 

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
-from support.runs import ROOT, compose, dataset, layer, small_data, small_model
 
 import stagewise
 from stagewise import StagewiseError
@@ -15,6 +14,8 @@ from stagewise.config.layers import expand_layers
 from stagewise.config.schema import Spec
 from stagewise.config.spec import make_spec
 from stagewise.config.typed import convert
+
+from support.runs import ROOT, compose, dataset, layer, small_data, small_model
 
 OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in (ROOT / "conf").glob("*/*.yaml"))
 REQUIRED = {
@@ -145,7 +146,13 @@ TEXT = "# @package _global_\noptimizer:\n  lr: 1e-3  # größer\n"
 
 @pytest.mark.parametrize(
     "content",
-    [TEXT.encode(), codecs.BOM_UTF8 + TEXT.encode(), TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16"), TEXT.replace("  lr: ", "\xa0\xa0lr:\xa0").encode()],
+    [
+        TEXT.encode(),
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+        TEXT.replace("  lr: ", "\xa0\xa0lr:\xa0").encode(),
+    ],
     ids=["clean", "bom", "crlf", "utf-16", "pasted"],
 )
 def test_a_users_file_wins_however_it_was_saved(tmp_path, content):

@@ -10,12 +10,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.data_files import StandInProcessor, everything, opened, refusal, write
 
 from stagewise.data.csv_file import csv_file
 from stagewise.data.table import read_table
 from stagewise.data.table_numbers import Numbers
 from stagewise.errors import StagewiseError
+
+from support.data_files import StandInProcessor, everything, opened, refusal, write
 
 CLEAN = "leaf size,colour,species\n1.5,grün,oak\n-2.25,red,elm\n1200.5,red,oak\n4,grün,fir\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")

@@ -6,11 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support.data_files import StandInProcessor, everything, opened, refusal, write
 
 from stagewise.data.image_folder import image_folder
 from stagewise.data.npz import npz
 from stagewise.data.text import text
+
+from support.data_files import StandInProcessor, everything, opened, refusal, write
 
 PROSE = "The café — “open” today.\nA second line for 5 €.\n"
 

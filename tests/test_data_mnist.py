@@ -11,10 +11,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.data_files import everything, idx_bytes, opened, refusal, write, write_idx
-from support.needs import need
 
 from stagewise.data.mnist import read_idx
+
+from support.data_files import everything, idx_bytes, opened, refusal, write, write_idx
+from support.needs import need
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 

@@ -7,11 +7,12 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from support.data_files import everything, opened, refusal, write, write_idx
-from support.runs import ROOT, TRAIN, losses, read_json
 
 import stagewise
 from stagewise.models.loss import SupervisedLoss
+
+from support.data_files import everything, opened, refusal, write, write_idx
+from support.runs import ROOT, TRAIN, losses, read_json
 
 PAGE = (ROOT / "docs/data.md").read_text(encoding="utf-8")
 

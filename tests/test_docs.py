@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from stagewise.cli import main
+
 from support.runs import ROOT
 
 

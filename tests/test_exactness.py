@@ -3,11 +3,12 @@
 import pytest
 import torch
 from safetensors.torch import save_model
-from support.oracle import assert_exact, assert_same_run
-from support.runs import compose, dataset, layer, losses, small_data, small_model, weights
 from torch import nn
 
 import stagewise
+
+from support.oracle import assert_exact, assert_same_run
+from support.runs import compose, dataset, layer, losses, small_data, small_model, weights
 
 SCHEDULES = ["zero_bubble", "1f1b", "gpipe", "interleaved"]
 BACKENDS = ["rpc", "gloo", "grpc"]

@@ -4,11 +4,12 @@ import signal
 
 import psutil
 import pytest
-from support.background import Background
-from support.runs import TRAIN, arguments, compose, gated, layer, losses, read_json, small_model, wait_until
 
 import stagewise
 from stagewise import StagewiseError
+
+from support.background import Background
+from support.runs import TRAIN, arguments, compose, gated, layer, losses, read_json, small_model, wait_until
 
 BACKENDS = ["rpc", "gloo", "grpc"]
 

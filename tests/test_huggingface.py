@@ -7,9 +7,6 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from support.needs import need
-from support.pretrained import save_tiny
-from support.runs import compose, losses, small_data
 from torch.nn import functional
 
 import stagewise
@@ -17,6 +14,10 @@ from stagewise.config.spec import make_spec
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.library import AUTO_CLASSES
 from stagewise.runtime.datasets import Datasets
+
+from support.needs import need
+from support.pretrained import save_tiny
+from support.runs import compose, losses, small_data
 
 STEPS = 4
 

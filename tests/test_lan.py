@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+
 from support.hosts import raised
 from support.oracle import assert_same_run
 from support.runs import TRAIN, arguments, gated, read_json, wait_until

@@ -6,14 +6,15 @@ import shlex
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import modules
-from support.datasets import vectors
-from support.oracle import assert_exact, assert_same_run
-from support.runs import ROOT, TRAIN, compose, dataset, losses, metrics, read_json, small_data, weights
 from torch.nn import functional
 
 import stagewise
 from stagewise.errors import StagewiseError
+
+from support import modules
+from support.datasets import vectors
+from support.oracle import assert_exact, assert_same_run
+from support.runs import ROOT, TRAIN, compose, dataset, losses, metrics, read_json, small_data, weights
 
 
 def own(name, **arguments):

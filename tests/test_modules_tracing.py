@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.runs import compose
 
 import stagewise
 from stagewise.config.spec import make_spec
@@ -10,6 +9,8 @@ from stagewise.errors import StagewiseError
 from stagewise.model.part import Part
 from stagewise.model.sources import open_blueprint, with_tracing
 from stagewise.model.survey import survey_model
+
+from support.runs import compose
 
 VECTORS = torch.ones(12, 8)
 

@@ -13,6 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+
+import stagewise
+from stagewise import StagewiseError
+
 from support.background import Background
 from support.datasets import vectors
 from support.needs import need
@@ -32,9 +36,6 @@ from support.runs import (
     wait_until,
     weights,
 )
-
-import stagewise
-from stagewise import StagewiseError
 
 MODEL = {**small_model(act=layer("Dropout", 0.2)), "tie": [["block.0.weight", "block.4.weight"]]}
 DATA = small_data(train=dataset("Augmented"), val=dataset("vectors", seed=1), shuffle=True)

@@ -9,15 +9,16 @@ import subprocess
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.hosts import raised
-from support.needs import need_programs
-from support.oracle import assert_same_run
-from support.runs import TRAIN, arguments, compose, gated, losses, read_json, steps_done, wait_until, weights
 
 from stagewise import StagewiseError
 from stagewise.cluster.slurm.notation import expand_nodes
 from stagewise.cluster.slurm.script import batch_script
 from stagewise.config.spec import make_spec
+
+from support.hosts import raised
+from support.needs import need_programs
+from support.oracle import assert_same_run
+from support.runs import TRAIN, arguments, compose, gated, losses, read_json, steps_done, wait_until, weights
 
 NODES = ["C1-01", "C1-02", "C2-01", "C2-02"]
 

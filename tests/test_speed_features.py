@@ -4,8 +4,6 @@ import re
 
 import pytest
 import torch
-from support.oracle import assert_exact, assert_same_run
-from support.runs import compose, layer, losses, read_json, small_model
 from torch import nn
 
 import stagewise
@@ -13,6 +11,9 @@ from stagewise import StagewiseError
 from stagewise.model.outline import counting_saved
 from stagewise.runtime.deferral import Deferral
 from stagewise.runtime.recompute import call_recomputing
+
+from support.oracle import assert_exact, assert_same_run
+from support.runs import compose, layer, losses, read_json, small_model
 
 USES = ["plain", "in place", "twice", "hook", "parametrized", "checkpoint", "inner gradient", "vmap", "shared gradient"]
 

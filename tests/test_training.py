@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from support.datasets import vectors
-from support.runs import compose, dataset, layer, losses, metrics, read_json, small_data, small_model, weights
 
 import stagewise
+
+from support.datasets import vectors
+from support.runs import compose, dataset, layer, losses, metrics, read_json, small_data, small_model, weights
 
 
 def test_files_of_a_run(tmp_path, capfd):

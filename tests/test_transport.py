@@ -7,8 +7,6 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.link_worker import keep_contract
-from support.runs import compose, losses, read_json, wait_until
 
 import stagewise
 from stagewise import StagewiseError
@@ -17,6 +15,9 @@ from stagewise.net.channel import ChannelClosed
 from stagewise.net.connection import unpack
 from stagewise.net.keys import create_key_file, read_key_file
 from stagewise.net.session import CHUNK, CHUNK_BYTES, HEADER, WINDOW_CHUNKS, Session
+
+from support.link_worker import keep_contract
+from support.runs import compose, losses, read_json, wait_until
 
 
 @pytest.mark.parametrize("backend", ["rpc", "gloo", "grpc"])

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import stagewise
+
 from support.runs import read_json, steps_done, wait_until
 
 

@@ -5,6 +5,7 @@ import time
 import torch
 
 from stagewise.transport.link import Site, open_link
+
 from support.runs import wait_until
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import stagewise
+
 from support.runs import losses, weights
 
 

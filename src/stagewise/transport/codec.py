@@ -1,6 +1,6 @@
 """The wire format of one message. It holds no pickle, and is the same on every backend.
 
-    "SW" | version (u16) | header length (u32) | header (JSON) | arrays, each starting at a multiple of 64
+    "SW" | version (u16) | header length (u32) | whole length (u64) | header (JSON) | arrays, aligned to 64 bytes
 
 All is little-endian, and arrays are in row-major order. The header is
 `[key, skeleton, [[dtype, shape, requires_grad, compression], ...]]`, with the skeleton of `stagewise.tree`.
@@ -24,7 +24,7 @@ from stagewise.tree import dtype_name, flatten, unflatten
 VERSION = 1
 MAX_HEADER_BYTES = 4 << 20
 MAX_AXES = 25
-_PREFIX = struct.Struct("<2sHI")
+_PREFIX = struct.Struct("<2sHIQ")
 _ALIGNMENT = 64
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
@@ -75,7 +75,7 @@ def encode(key: str, value: Any, compress: str = "none") -> Bytes:
     message = np.empty(size, np.uint8)
     view = message.data
     end = _PREFIX.size + len(header)
-    view[:end] = _PREFIX.pack(b"SW", VERSION, len(header)) + header
+    view[:end] = _PREFIX.pack(b"SW", VERSION, len(header), size) + header
     for start, array in zip(starts, arrays, strict=True):
         view[end:start] = bytes(start - end)  # padding must not leak old memory
         _array(message, start, array.dtype, array.numel()).view(array.shape).copy_(array)
@@ -104,10 +104,17 @@ def decode(message: Bytes) -> tuple[str, Any]:
         raise MalformedMessage(f"a malformed message arrived: {str(error)[:200]}") from None
 
 
+def announced_length(start: Bytes) -> int:
+    magic, version, _, length = _PREFIX.unpack_from(start.data)
+    if (magic, version) != (b"SW", VERSION) or length > MAX_MESSAGE_BYTES:
+        raise MalformedMessage(f"it is too long, or not in stagewise's format {VERSION}")
+    return length
+
+
 def _read_header(message: Bytes) -> tuple[str, Any, list[_Entry], int]:
-    magic, version, length = _PREFIX.unpack_from(message.data)
-    if (magic, version) != (b"SW", VERSION):
-        raise ValueError(f"it is not in stagewise's format {VERSION}")
+    if announced_length(message) != len(message):
+        raise ValueError("it is not as long as it says")
+    length = _PREFIX.unpack_from(message.data)[2]
     if length > min(MAX_HEADER_BYTES, len(message) - _PREFIX.size):
         raise ValueError("its header is too long")
     key, skeleton, listed = json.loads(message[_PREFIX.size : _PREFIX.size + length].tobytes().decode())

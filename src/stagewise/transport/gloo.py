@@ -1,6 +1,10 @@
-"""backend=gloo: send and recv in a group of two for each link, so only links that the partition needs connect."""
+"""backend=gloo: send and recv in a group of two for each link, so only links that the partition needs connect.
 
-import functools
+Gloo sends only once the receiver has offered a buffer, so announcing a size first would cost a second round. Instead a
+buffer is always on offer. Most messages fit it; of a longer one it takes the start, which tells how much follows.
+"""
+
+import queue
 from datetime import timedelta
 from typing import Any
 
@@ -8,20 +12,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from stagewise.net.channel import MAX_MESSAGE_BYTES
-from stagewise.transport.codec import Bytes, MalformedMessage
-from stagewise.transport.link import Link, Site, ThreadedLink
+from stagewise.transport.codec import Bytes, announced_length
+from stagewise.transport.link import Link, Site
 from stagewise.transport.store import BoardStore
 
 _NEVER = timedelta(days=3650)  # stagewise keeps its own deadlines
-_SIZE, _BODY = 0, 1
+_OFFERED_BYTES = 1 << 20
+_START, _REST = 0, 1
 
 
 def connect(site: Site) -> Link:
     return GlooLink(site)
 
 
-class GlooLink(ThreadedLink):
+class GlooLink(Link):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         store = BoardStore(site.board)
@@ -30,29 +34,54 @@ class GlooLink(ThreadedLink):
         options._devices = [gloo.create_device(hostname=site.address)]
         options._timeout = _NEVER
         options._threads = 1
+        self._pairs: dict[int, _Pair] = {}
         # All workers go through their links in one global order, so that none waits in a circle.
         for peer in sorted(site.peers):
             low, high = sorted((site.rank, peer))
             group = gloo(dist.PrefixStore(f"{low}-{high}", store), int(site.rank == high), 2, options)
-            other = int(peer == high)
-            self._serve(peer, functools.partial(_write, group, other), functools.partial(_read, group, other))
+            self._pairs[peer] = pair = _Pair(group, int(peer == high))
+            self._keep_receiving(peer, pair.read)
+            self._keep_doing(peer, pair.release_sent)
+
+    def _transmit(self, peer: int, message: Bytes) -> None:
+        try:
+            self._pairs[peer].write(message)
+        except RuntimeError as error:
+            self._lose(peer, error)
 
     def close(self) -> None:
         """A pending recv cannot be cancelled; the sockets close with the process."""
 
 
-def _write(group: Any, other: int, message: Bytes) -> None:
-    size = group.send([torch.tensor([len(message)])], other, _SIZE)
-    body = group.send([torch.from_numpy(message)], other, _BODY)
-    size.wait()
-    body.wait()
+class _Pair:
+    def __init__(self, group: Any, other: int) -> None:
+        self._group, self._other = group, other
+        self._landing = torch.empty(_OFFERED_BYTES, dtype=torch.uint8)
+        self._offer = group.recv([self._landing], other, _START)
+        self._under_way: list[Any] = []
+        self._under_way_bytes = 0
+        self._to_release: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
 
+    def write(self, message: Bytes) -> None:
+        for tag, part in ((_START, message[:_OFFERED_BYTES]), (_REST, message[_OFFERED_BYTES:])):
+            if len(part):
+                self._under_way.append(self._group.send([torch.from_numpy(part)], self._other, tag))
+        # A send must be kept until it has been waited for. Waking a thread for each would cost more than sending.
+        self._under_way_bytes += len(message)
+        if self._under_way_bytes > _OFFERED_BYTES or len(self._under_way) > 64:
+            self._to_release.put(self._under_way)
+            self._under_way, self._under_way_bytes = [], 0
 
-def _read(group: Any, other: int) -> Bytes:
-    size = torch.zeros(1, dtype=torch.long)
-    group.recv([size], other, _SIZE).wait()
-    if not 0 < int(size) <= MAX_MESSAGE_BYTES:
-        raise MalformedMessage(f"a message of {int(size)} bytes was announced")
-    message = np.empty(int(size), np.uint8)
-    group.recv([torch.from_numpy(message)], other, _BODY).wait()
-    return message
+    def release_sent(self) -> None:
+        for send in self._to_release.get():
+            send.wait()
+
+    def read(self) -> Bytes:
+        self._offer.wait()
+        start = self._landing.numpy()
+        message = np.empty(announced_length(start), np.uint8)
+        message[:_OFFERED_BYTES] = start[: len(message)]
+        self._offer = self._group.recv([self._landing], self._other, _START)
+        if len(message) > _OFFERED_BYTES:
+            self._group.recv([torch.from_numpy(message[_OFFERED_BYTES:])], self._other, _REST).wait()
+        return message

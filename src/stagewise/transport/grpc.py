@@ -1,6 +1,5 @@
 """backend=grpc: a resumable stream with mutual TLS for each link. The lower rank dials, so worker 0 never listens."""
 
-import functools
 import json
 import queue
 
@@ -13,17 +12,18 @@ from stagewise.net.channel import Channel
 from stagewise.net.diagnosis import UNRESOLVED, DialError
 from stagewise.net.tls import Credentials
 from stagewise.transport.codec import Bytes
-from stagewise.transport.link import Link, Site, ThreadedLink
+from stagewise.transport.link import Link, Site
 
 
 def connect(site: Site) -> Link:
     return GrpcLink(site)
 
 
-class GrpcLink(ThreadedLink):
+class GrpcLink(Link):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._credentials = Credentials(site.key)
+        self._outboxes: dict[int, queue.SimpleQueue[Bytes]] = {peer: queue.SimpleQueue() for peer in site.peers}
         self._channels: list[Channel] = []
         self._listener: secure.Listener | None = None
         callers = [peer for peer in site.peers if peer < site.rank]
@@ -60,14 +60,14 @@ class GrpcLink(ThreadedLink):
 
     def _attach(self, peer: int, channel: Channel) -> None:
         self._channels.append(channel)
-        self._serve(peer, lambda message: channel.send(message.data), functools.partial(_read, channel))
+        self._keep_doing(peer, lambda: channel.send(self._outboxes[peer].get().data))
+        self._keep_receiving(peer, lambda: np.frombuffer(channel.receive(), np.uint8))
+
+    def _transmit(self, peer: int, message: Bytes) -> None:
+        self._outboxes[peer].put(message)
 
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
         if self._listener:
             self._listener.close()
-
-
-def _read(channel: Channel) -> Bytes:
-    return np.frombuffer(channel.receive(), np.uint8)

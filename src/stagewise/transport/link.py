@@ -1,7 +1,6 @@
 """The interface of every backend: send without blocking, receive by key, close."""
 
 import importlib
-import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -86,30 +85,26 @@ class Link(ABC):
             self._lost.setdefault(peer, str(reason))
             self._change.notify_all()
 
+    def _keep_receiving(self, peer: int, read: Callable[[], Bytes]) -> None:
+        self._keep_doing(peer, lambda: self._deliver(peer, read()))
 
-class ThreadedLink(Link):
-    """For backends whose own calls block: a thread for each direction of each peer."""
+    def _keep_doing(self, peer: int, work: Callable[[], None]) -> None:
+        """In a thread, for a backend's blocking calls, until one fails."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._outboxes: dict[int, queue.SimpleQueue[Bytes]] = {peer: queue.SimpleQueue() for peer in site.peers}
-
-    def _transmit(self, peer: int, message: Bytes) -> None:
-        self._outboxes[peer].put(message)
-
-    def _serve(self, peer: int, write: Callable[[Bytes], None], read: Callable[[], Bytes]) -> None:
-        def repeat(work: Callable[[], None]) -> None:
+        def repeat() -> None:
             try:
                 while True:
                     work()
             except Exception as error:
                 self._lose(peer, error)
 
-        for work in (lambda: write(self._outboxes[peer].get()), lambda: self._deliver(peer, read())):
-            threading.Thread(target=repeat, args=(work,), daemon=True).start()
+        threading.Thread(target=repeat, daemon=True).start()
 
 
-class _NoPeers(ThreadedLink):
+class _NoPeers(Link):
+    def _transmit(self, peer: int, message: Bytes) -> None:
+        raise AssertionError("a lone worker has nobody to send to")
+
     def close(self) -> None:
         pass
 
