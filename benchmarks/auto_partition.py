@@ -66,7 +66,7 @@ def compare(case, directory):
     print({cut: round(own, 3) for cut, own in medians.items()})
     print(
         f"{case.__name__}: chose {chosen}, best {best}; {medians[chosen] / medians[best] - 1:+.1%} over the best; "
-        f"predicted {predicted} s, {float(predicted) / medians[chosen] - 1:+.1%} from the measured {medians[chosen]:.4g} s",
+        f"predicted {predicted} s, {float(predicted) / medians[chosen] - 1:+.1%} from {medians[chosen]:.4g} s",
         flush=True,
     )
 

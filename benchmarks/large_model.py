@@ -1,4 +1,6 @@
-"""Peak memory of each process with 400 million parameters on 4 workers, beside one worker. Needs 8 GB, and 15 GB of disk.
+"""Peak memory of each process with 400 million parameters on 4 workers, beside one worker.
+
+Needs 8 GB of memory and 20 GB of disk.
 
 python benchmarks/large_model.py
 """
@@ -35,11 +37,8 @@ with scratch() as name:
     idle = peak_mb(folder, "idle", "model.width=8", "model.depth=2", "partition=4way", "trainer.steps=2")
     single = peak_mb(folder, "single", *LARGE, "partition=single", "trainer.steps=2")
     print(f"an idle worker: {idle:,.0f} MB; one worker with all layers: {single:,.0f} MB")
-    for label, more in (
-        ("from the start", ["trainer.steps=2"]),
-        ("resumed", ["trainer.steps=4", "trainer.resume=single"]),
-    ):
+    for more in (["trainer.steps=2"], ["trainer.steps=4", "trainer.resume=single"]):
         peak = peak_mb(folder, "four", *LARGE, "partition=4way", *more)
         print(
-            f"4 workers, {label}: {peak:,.0f} MB, which less the idle worker is {(peak - idle) / (single - idle):.3f}"
+            f"4 workers, {more}: {peak:,.0f} MB; less the idle worker, a share: {(peak - idle) / (single - idle):.3f}"
         )
