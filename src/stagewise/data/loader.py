@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from stagewise.config.instantiate import instantiate, instantiate_callable
 from stagewise.config.schema import DataSpec
@@ -150,6 +150,8 @@ class _Fetcher(Dataset[tuple[int, Any]]):
     def __getitem__(self, start: int) -> tuple[int, Any]:
         reseed(*self.seed_words, start)
         indices = self.order[start : start + self.batch_size].tolist()
+        if type(self.dataset) is TensorDataset and self.collate.function is default_collate:
+            return len(indices), [tensor[indices] for tensor in self.dataset.tensors]  # the same, without a loop
         fetch_many = getattr(self.dataset, "__getitems__", None)
         samples = fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
         return len(indices), self.collate.function(samples)
