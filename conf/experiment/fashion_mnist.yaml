@@ -14,5 +14,5 @@ optimizer:
 lr_scheduler:
   warmup_steps: 100  # about a fifth of an epoch
 trainer:
-  epochs: 6  # of 469 steps each
+  epochs: 4  # of 469 steps each
   microbatches: 4  # larger pieces convolve faster; fewer would leave a stage idle

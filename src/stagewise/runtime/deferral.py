@@ -26,7 +26,8 @@ class Deferral(TorchFunctionMode):
         super().__init__()
         self.is_collecting = False
         self._parameters = list(parameters)
-        self._own = set(map(id, self._parameters))
+        self._own = {id(part) for part in self._parameters if type(part) is nn.Parameter and part.is_floating_point()}
+        self._large = {id(part) for part in self._parameters if self.may_help([part])}
         self._most_bytes = most_bytes
         self._pending: dict[tuple[int, int], _Pending] = {}
         self._bytes = 0
@@ -44,8 +45,7 @@ class Deferral(TorchFunctionMode):
     def _can_defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         return (
             self._is_plain(weight)
-            and weight.dim() == 2
-            and weight.numel() >= _SMALLEST_WEIGHT
+            and id(weight) in self._large
             and (bias is None or (self._is_plain(bias) and bias.shape == weight.shape[:1]))
             and type(input) is Tensor
             and input.layout == torch.strided
@@ -59,9 +59,7 @@ class Deferral(TorchFunctionMode):
     def _is_plain(self, parameter: Tensor) -> bool:
         return (
             id(parameter) in self._own
-            and type(parameter) is nn.Parameter
             and parameter.requires_grad
-            and parameter.is_floating_point()
             and not parameter._backward_hooks
             and not parameter._post_accumulate_grad_hooks
         )
@@ -82,7 +80,7 @@ class Deferral(TorchFunctionMode):
     def put_off(self, weight: Tensor, bias: Tensor | None, input: Tensor, gradient: Tensor) -> None:
         key = id(weight), id(bias)
         pending = self._pending.get(key) or self._pending.setdefault(key, _Pending(weight, bias))
-        pending.inputs.append(input.detach())
+        pending.inputs.append(input)
         pending.gradients.append(gradient)
         self._bytes += input.nbytes + gradient.nbytes
 
@@ -109,8 +107,7 @@ class _Pending:
 
     def compute(self) -> None:
         weight, bias = self.weight, self.bias
-        inputs = [each.reshape(-1, weight.shape[1]) for each in self.inputs]
-        gradients = [each.reshape(-1, weight.shape[0]) for each in self.gradients]
+        inputs, gradients = ([_as_rows(each) for each in held] for held in (self.inputs, self.gradients))
         if len(inputs) > 1 and len(inputs[0]) < _ROWS_WORTH_MERGING:
             inputs, gradients = [torch.cat(inputs)], [torch.cat(gradients)]
         for input, gradient in zip(inputs, gradients, strict=True):
@@ -122,6 +119,10 @@ class _Pending:
                 bias.grad = gradient.sum(0) if bias.grad is None else bias.grad.add_(gradient.sum(0))
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, deferral: Deferral, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -129,7 +130,8 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
         # Detached, because a view made in here could not be changed in place by the next layer.
-        return functional.linear(input, weight, bias).detach()
+        output = functional.linear(input, weight, bias)
+        return output if input.dim() == 2 else output.detach()
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -138,8 +140,8 @@ class _Linear(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         input_gradient = gradient @ weight if ctx.needs_input_grad[1] else None
         if ctx.deferral.is_collecting and not torch.is_grad_enabled():
-            ctx.deferral.put_off(*ctx.parameters, input, gradient)
+            ctx.deferral.put_off(*ctx.parameters, input.detach(), gradient)
             return None, input_gradient, None, None
-        rows = gradient.reshape(-1, weight.shape[0])
+        rows = _as_rows(gradient)
         bias_gradient = rows.sum(0) if ctx.needs_input_grad[3] else None
-        return None, input_gradient, rows.T @ input.reshape(-1, weight.shape[1]), bias_gradient
+        return None, input_gradient, rows.T @ _as_rows(input), bias_gradient
