@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test bench lint
+.PHONY: setup run test test-long bench lint
 
 setup: .venv/.installed
 
@@ -13,9 +13,10 @@ setup: .venv/.installed
 run: setup
 	$(BIN)/python train.py $(ARGS)
 
-test: setup
+# Each test host starts its own Python, and should find the source compiled.
+test test-long: setup
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "$(if $(filter test,$@),not long,long)" $(ARGS)
 
 bench: setup
 	$(BIN)/python benchmarks/throughput.py $(ARGS)

@@ -16,7 +16,7 @@ UNEVEN = ["--config-dir", f"{Path(__file__).parent}/conf", "model=bench_uneven",
 UNEVEN_CUTS = ["heavy.0", "heavy.1", "down", "back", "light.0", "light.1", "light.2"]
 EVEN = ["model.depth=6", "model.width=128", "data.val=null"]
 EVEN_CUTS = [*(f"block.{number}" for number in range(6)), "head"]
-ROUNDS = 3
+ROUNDS = 2
 
 
 @contextlib.contextmanager

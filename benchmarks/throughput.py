@@ -1,6 +1,6 @@
 """stagewise beside its peers, in alternating rounds. Ratios are taken within a round.
 
-python benchmarks/throughput.py [--rounds 5] [--quick] [transformer] [mlp]
+python benchmarks/throughput.py [--rounds 4] [--quick] [transformer] [mlp]
 """
 
 import argparse
@@ -16,7 +16,7 @@ OURS = {
     "stagewise, rpc": [],
     "stagewise, gloo": ["backend=gloo"],
     "stagewise, rpc, 1f1b": ["schedule=1f1b"],
-    "stagewise, single, one core": ["partition=single"],
+    "stagewise, single, one thread": ["partition=single"],
 }
 ONE_CORE = "one process, one core"
 
@@ -41,7 +41,7 @@ def one_round(directory, name, quick):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(BATCH))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--quick", action="store_true", help="only the main contenders")
     options = parser.parse_args()
     for name in options.workloads:

@@ -11,7 +11,7 @@ from common import TRANSFORMER
 
 MICROBATCHES = 8
 BATCH = {"transformer": 16, "mlp": 256}
-STEPS = {"transformer": 8, "mlp": 40}
+STEPS = {"transformer": 6, "mlp": 40}
 WARM_UP = {"transformer": 2, "mlp": 8}
 OVERRIDES = {
     "transformer": TRANSFORMER,

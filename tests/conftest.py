@@ -1,4 +1,5 @@
 import contextlib
+import re
 import sys
 
 import psutil
@@ -17,6 +18,28 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+# `make test-long` runs these, so that `make test` stays under ten minutes on two cores. CI runs both.
+LONG = re.compile(
+    "|".join(
+        [
+            r"test_a_pages_examples|test_the_example_in_the_manual|elsewhere\[git|where_torch_has_no_rpc",
+            r"test_awkward_cases.*-(gpipe|interleaved)\]|bout_of_chaos|command_that_resumes\[15",
+            r"a_real_model_from_the_hub|tiny_models_match_plain_pytorch\[(?!llama)",
+            r"test_modules.py::test_(dropout_resuming|keywords_changing|no_worker_allocates)",
+            r"test_slurm.py::test_(every_way_in\[(?!salloc)|a_sweep|refusals|a_dry_run|ctrl_c)",
+            r"test_lan.py::test_(closed_ports|torchrun\[gloo|an_ipv6.*rpc|four_hosts.*gloo|a_public|a_host_that_never)",
+            r"on_every_host\[(stopped|cut from)|test_cloud.py::test_(doctor|two_servers|strangers)",
+        ]
+    )
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if LONG.search(item.nodeid):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture

@@ -108,10 +108,10 @@ def test_bad_cuts_are_refused(tmp_path, name, cut, arguments, words):
 def test_the_survey_tells_raw_input_from_activations(tmp_path):
     input = [torch.ones(12, 5), torch.ones(12, 3)]
     blueprint = blueprint_of(tmp_path, "TwoTowers", "partition.cuts=[right]", input=input)
-    survey = survey_model(blueprint, [part[:3] for part in input], run=True)
-    reads = {layer.name: any(survey.values[name].raw for name in layer.inputs) for layer in blueprint.layers}
+    layers, values = survey_model(blueprint, [part[:3] for part in input], run=True)
+    reads = {layer.name: any(values[name].raw for name in layer.inputs) for layer in blueprint.layers}
     assert reads["right"] and not reads["left.1"]
-    assert [layer.name for layer in survey.layers if layer.has_batch_norm] == ["left.1"]
+    assert [layer.name for layer in layers if layer.has_batch_norm] == ["left.1"]
 
 
 def test_an_input_with_text_in_it_is_refused_before_it_is_described_to_other_hosts(tmp_path):

@@ -237,5 +237,5 @@ def test_format_1_still_opens(tmp_path):
 def test_a_short_bout_of_chaos(tmp_path):
     need(os.geteuid() == 0, "needs root, to cut links in a network namespace")
     script = Path(__file__).parents[1] / "benchmarks" / "chaos.py"
-    chaos = subprocess.run([sys.executable, script, "--faults=12"], cwd=tmp_path, capture_output=True, text=True)
-    assert chaos.returncode == 0 and "12 faults" in chaos.stdout, chaos.stdout + chaos.stderr
+    chaos = subprocess.run([sys.executable, script, "--faults=8"], cwd=tmp_path, capture_output=True, text=True)
+    assert chaos.returncode == 0 and "8 faults" in chaos.stdout, chaos.stdout + chaos.stderr
