@@ -4,7 +4,6 @@ import os
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import rpc
@@ -14,7 +13,6 @@ from stagewise.transport.codec import Bytes, MalformedMessage
 from stagewise.transport.link import Link, Site
 from stagewise.transport.store import BoardStore
 
-_INLINE_BYTES = 128 << 10
 _link: "RpcLink"
 
 
@@ -52,8 +50,7 @@ class RpcLink(Link):
                 reply.wait()
             except RuntimeError as error:
                 self._lose(called, error)
-        # A tensor travels beside the call, in a second write; copying a small message into the call is cheaper.
-        arguments = (self.site.rank, message.tobytes() if len(message) <= _INLINE_BYTES else torch.from_numpy(message))
+        arguments = (self.site.rank, torch.from_numpy(message))
         self._calls.append((peer, rpc.rpc_async(self._peers[peer], _accept, arguments)))
 
     def close(self) -> None:
@@ -61,8 +58,8 @@ class RpcLink(Link):
         rpc.shutdown(graceful=False)
 
 
-def _accept(peer: int, message: bytes | torch.Tensor) -> None:
+def _accept(peer: int, message: torch.Tensor) -> None:
     try:
-        _link._deliver(peer, np.frombuffer(message, np.uint8).copy() if isinstance(message, bytes) else message.numpy())
+        _link._deliver(peer, message.numpy())
     except MalformedMessage as error:
         _link._lose(peer, error)
