@@ -17,6 +17,7 @@ class BuiltLayer:
     module: nn.Module  # holds the layer's parameters and buffers under their names in the whole model
     call: Callable[..., Sequence[Any]]  # from a value for each of layer.inputs to one for each of layer.outputs
     runs_only_its_modules: bool = False  # `call` computes nothing itself
+    likeness: str | None = None  # shared by layers that differ only in their weights
     hides_batch_norm: bool = False  # `call` runs one, of which `module` holds only the tensors
 
 

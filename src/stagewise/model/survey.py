@@ -27,6 +27,7 @@ def survey_model(blueprint: Blueprint, sample: Any, run: bool) -> tuple[list[Lay
     """With `run`, the sample (a micro-batch's input) passes through the layers, on the meta device where they allow."""
     blueprint.vet()
     layers = []
+    trials: dict[str, tuple[Any, float, int] | None] = {}
     watcher = _Watcher(keep_text=outline_of(sample) == outline_of(sample, keep_text=True))
     values = {INPUT: sample}
     watcher.mark(sample, raw=True)
@@ -37,7 +38,11 @@ def survey_model(blueprint: Blueprint, sample: Any, run: bool) -> tuple[list[Lay
         if not run or not all(name in values for name in layer.inputs):
             continue
         inputs = [values[name] for name in layer.inputs]
-        if trial := _try_running(blueprint, built, is_sketch, inputs, watcher):
+        # A repeated layer is tried once for each kind of input.
+        case = repr((built.likeness or layer.name, len(found.trainable), [described[name] for name in layer.inputs]))
+        if case not in trials:
+            trials[case] = _try_running(blueprint, built, is_sketch, inputs, watcher)
+        if trial := trials[case]:
             outputs, found.work, found.activation_bytes = trial
             found.passes = 3 if found.trainable else 1 + any(part.requires_grad for part in tensors_in(inputs))
             for name, output in zip(layer.outputs, outputs, strict=True):
