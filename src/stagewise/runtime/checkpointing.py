@@ -10,6 +10,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from stagewise.errors import StagewiseError
+from stagewise.runtime.allocator import release_freed_memory
 from stagewise.runtime.control import Control
 from stagewise.runtime.pipeline import Pipeline, Ticket
 from stagewise.runtime.shelf import Shelf
@@ -56,6 +57,7 @@ class Checkpointer:
         contents = ((name, _serialise(tensors)) for name, tensors in groups)
         size = sum(tensor.nbytes for _, tensors in groups for tensor in tensors.values())
         if ticket["last"] or size > _SNAPSHOT_SHARE * psutil.virtual_memory().available:
+            release_freed_memory()
             self._write(contents, report)
         else:
             self._writer = threading.Thread(target=self._write_behind, args=(list(contents), report), daemon=True)
