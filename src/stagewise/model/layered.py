@@ -33,7 +33,9 @@ class LayeredBlueprint(Blueprint):
             )
         holder = nn.Module()
         attach(holder, layer.name, instance)
-        return BuiltLayer(layer, holder, lambda *inputs: (instance(*inputs),), runs_only_its_modules=True, likeness=spec.key)
+        return BuiltLayer(
+            layer, holder, lambda *inputs: (instance(*inputs),), runs_only_its_modules=True, likeness=spec.key
+        )
 
     def sketch(self, layer: Layer) -> BuiltLayer:
         with torch.device("meta"):
