@@ -86,7 +86,7 @@ lr_scheduler:
   warmup_steps: 0  # raise the rate linearly over this many steps first
 
 trainer:
-  steps: null  # the run's total, across epochs and resumes. With no epochs either: 100
+  steps: null  # the run's total, across epochs and resumes. With no epochs either: 60
   epochs: null  # passes over the data; with steps too, the run ends at whichever comes first
   microbatches: 8  # pieces of a batch that move through the stages at the same time
   clip_norm: null  # clip gradients to this global norm

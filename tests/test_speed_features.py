@@ -125,3 +125,10 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(tmp_path):
     with pytest.raises(StagewiseError, match=r"will not fit.*needs about 1\.\d+ TB"):
         stagewise.train(stagewise.compose([*HUGE, "partition.stages=2"]), tmp_path)
     assert not (tmp_path / "workers.json").exists()
+
+
+def test_plan_lists_where_an_existing_module_can_be_cut(tmp_path, capfd):
+    children = [layer("Linear", 8, 16), layer("Tanh"), layer("Linear", 16, 16), layer("Linear", 16, 4)]
+    model = {"module": {"_target_": "torch.nn.Sequential", "_args_": children}}
+    stagewise.train(compose(tmp_path, "action=plan", model=model), tmp_path / "run")
+    assert re.search(r"can be cut before: .*2, 3", capfd.readouterr().out)

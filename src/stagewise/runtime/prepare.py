@@ -29,7 +29,7 @@ from stagewise.tracebacks import describe_exception
 from stagewise.tree import describe, tensors_in
 
 T = TypeVar("T")
-DEFAULT_STEPS = 100
+DEFAULT_STEPS = 60
 
 
 def prepare(spec: Spec, datasets: Datasets, known_facts: dict[str, Any]) -> dict[str, Any]:
