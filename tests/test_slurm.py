@@ -56,6 +56,7 @@ def test_from_the_login_node_resuming_a_local_run(login, tmp_path, reference):
     job = login(*train(tmp_path, "partition=4way", f"trainer.resume={first}", "topology.time=10", "topology.queue=cpu"))
     assert job.finish().err == ""
     assert all(words in job.out for words in ("Submitted job", "RUNNING", "step 20/20", "Completed"))
+    assert "\x1b" not in job.out  # a progress bar would fill the output file with escape codes
     run = the_run(tmp_path)
     assert hosts(run) == NODES
     assert losses(run) == pytest.approx(losses(reference())[7:], abs=1e-5)

@@ -47,7 +47,6 @@ def _srun_command(job: Job, work: list[str]) -> list[str]:
     topology, timeouts, environment = job.spec.topology, job.spec.timeouts, os.environ
     workers = job.spec.partition.workers
     flags = [
-        "--unbuffered",
         "--input=none",
         "--export=ALL",
         "--kill-on-bad-exit=0",  # the tasks end by themselves, once worker 0 has said why
