@@ -1,13 +1,21 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+PINS ?= -c constraints.txt
+BIN := $(VENV)/bin
 
-.PHONY: setup run test test-long bench lint
+# The ends of the ranges in pyproject.toml.
+PYTHON_oldest ?= python3.11
+PYTHON_newest ?= python3.13
+TORCH_oldest := torch==2.9.0
+TORCH_newest := torch==2.16.*
 
-setup: .venv/.installed
+.PHONY: setup run test test-long test-gpu test-versions test-oldest test-newest bench lint
 
-.venv/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[dev,hf]" 2>&1
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check $(PINS) -e ".[dev,hf,tensorboard]" 2>&1
 	touch $@
 
 run: setup
@@ -18,6 +26,14 @@ test test-long: setup
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n 3 --dist worksteal -m "$(if $(filter test,$@),not long,long)" $(ARGS)
 
+test-gpu: setup
+	$(BIN)/python -m pytest tests/test_cuda.py $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%:
+	$(MAKE) test VENV=.venv-$* PYTHON=$(PYTHON_$*) PINS="'$(TORCH_$*)'"
+
 bench: setup
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 
@@ -25,3 +41,4 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

@@ -12,6 +12,7 @@ defaults:
   - optimizer: adamw
   - lr_scheduler: constant
   - trainer: default
+  - callbacks: null
   - experiment: null
   - override hydra/help: stagewise
   - override hydra/job_logging: none
@@ -45,6 +46,8 @@ partition:
   stages: 2  # how many stages, balanced by estimated compute
   cuts: []  # the first layer of each later stage; when given, it sets the number of stages
   placement: null  # each stage's worker, as [0,1,0], or ushape. Default: a worker each
+  devices: auto  # one for all, or one a stage: auto (a GPU of its own, else the CPU), cpu, cuda, cuda:N or mps
+  replicas: 1  # copies of the pipeline, which share each batch
   measure: false  # choose the cuts by timing the layers and links on the workers
   memory_gb: null  # what each worker may use. Default: its share of its host
 
@@ -57,6 +60,8 @@ backend:
   kind: rpc  # set by the option that you choose
   compression: none  # none, bf16 or int8, for activations and gradients
   ports: null  # backend=grpc only: listen inside this range, as 53550-53559
+  device_maps: false  # backend=rpc only: hand tensors from GPU to GPU, with maps derived from the partition
+  bucket_mb: 25  # gradients that replicas sum in one collective
 
 interface:
   kind: auto  # set by the option that you choose
@@ -90,13 +95,17 @@ trainer:
   epochs: null  # passes over the data; with steps too, the run ends at whichever comes first
   microbatches: 8  # pieces of a batch that move through the stages at the same time
   clip_norm: null  # clip gradients to this global norm
-  precision: fp32  # fp32, or bf16 (autocast)
+  precision: fp32  # fp32, bf16 (autocast), or fp16 (autocast and loss scaling)
+  compile: false  # run every stage's layers through torch.compile
   threads: null  # compute threads of each worker. Default: the host's cores, shared out
   eval_every: null  # steps between evaluations; there is always one at the end
   checkpoint_every: null  # steps between checkpoints. Default: every 10 minutes and at each new best
   keep_checkpoints: 3  # how many recent checkpoints stay, beside the best
   max_restarts: 3  # restarts after a worker dies, freezes or is cut off
   resume: null  # a run directory or a checkpoint to go on from
+  trace_every: null  # time 4 steps in every N for report.html and trace.json; 0 for none. Default: ever more rarely
+
+callbacks: {}  # name: {_target_: ...}; null switches one off
 
 hydra:
   run:

@@ -48,7 +48,8 @@ def test_weight_gradients_really_wait_and_keep_to_their_bound():
             output = linear(torch.ones(4, 128))
         with deferral.collecting():
             output.sum().backward()
-        deferral.keep_within_bound()
+        if deferral.is_full:
+            deferral.catch_up()
         has_gradient.append(linear.weight.grad is not None)
     assert has_gradient == [False, False, True]
     assert (linear.weight.grad == 12).all() and (linear.bias.grad == 12).all()

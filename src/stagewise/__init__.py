@@ -8,11 +8,22 @@ from stagewise.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stagewise.api import build_model, load_model, train
+    from stagewise.callbacks import Callback, Run
     from stagewise.config.compose import compose
     from stagewise.report.result import RunResult
 
-__all__ = ["RunResult", "StagewiseError", "__version__", "build_model", "compose", "load_model", "train"]
-_HOMES = {"compose": "config.compose", "RunResult": "report.result"}
+__all__ = [
+    "Callback",
+    "Run",
+    "RunResult",
+    "StagewiseError",
+    "__version__",
+    "build_model",
+    "compose",
+    "load_model",
+    "train",
+]
+_HOMES = {"compose": "config.compose", "RunResult": "report.result", "Callback": "callbacks", "Run": "callbacks"}
 
 
 def __getattr__(name: str) -> Any:

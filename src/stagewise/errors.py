@@ -3,7 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
-MEMORY_ADVICE = "More stages (partition.stages), more trainer.microbatches or a smaller data.batch_size would help."
+MEMORY_ADVICE = (
+    "More stages (partition.stages), more trainer.microbatches, schedule.recompute=true or a smaller "
+    "data.batch_size would help."
+)
 
 
 class StagewiseError(Exception):

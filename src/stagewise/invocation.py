@@ -11,6 +11,7 @@ from stagewise.cluster.job import Job
 from stagewise.config.spec import make_spec
 from stagewise.errors import StagewiseError
 from stagewise.launch import exit_status, launch, refuse
+from stagewise.report.page import PAGE, write_sweep_page
 from stagewise.report.result import RunResult
 from stagewise.report.run import shown_path
 from stagewise.report.sweep import SweepJob, show_sweep, write_sweep
@@ -33,7 +34,7 @@ class Invocation:
         run_dir, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
         if hydra.mode == RunMode.MULTIRUN:
             self._sweep_dir = Path(hydra.sweep.dir).absolute()
-        job = SweepJob(len(self._jobs), " ".join(overrides), RunResult(run_dir, "failed"))
+        job = SweepJob(len(self._jobs), overrides, RunResult(run_dir, "failed"))
         self._jobs.append(job)
         try:
             job.result = self._launch(config, job, overrides)
@@ -78,5 +79,6 @@ class Invocation:
         self._write_table()
         if self._sweep_dir and self._writes_table:
             show_sweep(self._jobs)
-            say(f"Also in {shown_path(self._sweep_dir / 'sweep.csv')}")
+            write_sweep_page(self._sweep_dir, self._jobs, self._program)
+            say(f"Also in {shown_path(self._sweep_dir / 'sweep.csv')}, and with the curves in {PAGE} beside it.")
         return exit_status([job.result for job in self._jobs])

@@ -40,7 +40,7 @@ class Attempt:
         if self._prepared.spec.action == "train":
             fleet.tell_hosts("All workers have joined; training. Progress and results are on worker 0's host.")
             self._report.training_began(self._prepared.total_steps)
-        return crew.finish("a step")
+        return crew.await_all("done", "a step")
 
     def _order(self, rank: int) -> dict[str, Any]:
         return {
@@ -59,8 +59,12 @@ class Attempt:
             return handler
 
         handlers: dict[str, Handler] = {
-            "step": self._report.step,
-            "evaluation": self._report.evaluation,
+            "step": lambda message: self._report.step(message["record"]),
+            "evaluation": lambda message: self._report.evaluation(message["record"]),
+            "traced": lambda message: self._report.traced(
+                message["rank"], message["step"], message["timeline"], message["figures"]
+            ),
+            "warning": lambda message: self._report.warn_once(message["text"]),
             "note": lambda message: self._report.note(message["text"]),
         }
         return {kind: counting_as_progress(handle) for kind, handle in handlers.items()}

@@ -3,7 +3,7 @@
 import contextlib
 
 from stagewise.cluster.attempt import Attempt
-from stagewise.cluster.crew import Crew
+from stagewise.cluster.crew import Crew, await_all
 from stagewise.cluster.fleet import Fleet, HostLost, Interrupted
 from stagewise.cluster.job import Job
 from stagewise.cluster.origin import Origin
@@ -22,7 +22,6 @@ from stagewise.signals import on_stop_signal
 from stagewise.storage.checkpoints import Checkpoint, CheckpointFolder
 from stagewise.storage.weights import export_weights
 
-_STATISTICS = ("peak_rss_mb", "bytes_sent", "busy_fraction")
 _LAST_WORDS_SECONDS = 2.0
 
 
@@ -34,7 +33,7 @@ def coordinate(job: Job, topology: Topology) -> RunResult:
 class _Coordinator:
     def __init__(self, job: Job, topology: Topology) -> None:
         self._job, self._topology, self._spec = job, topology, job.spec
-        self._report = RunReport(job.run_dir)
+        self._report = RunReport(job.run_dir, job.spec, job.command)
         self._fleet = Fleet(job, self._report)
         self._folder = CheckpointFolder(job.run_dir / "checkpoints")
         self._result = RunResult(job.run_dir, "failed", restarts=job.restarts, resumed_from=job.spec.trainer.resume)
@@ -90,8 +89,10 @@ class _Coordinator:
         if is_first:
             self._announce(prepared, plan)
         crew = Crew(fleet, self._topology, prepared.spec, plan, again)
+        report.planned(planner, plan, crew.workers)
         if is_first:
             crew.introduce()
+        crew.muster()
         if self._spec.action == "doctor":
             crew.start("doctor", {}, lambda _: {})
             done = crew.finish("measuring the links")
@@ -99,18 +100,20 @@ class _Coordinator:
             report.note(doctor.link_table([link for own in done.values() for link in own["links"]]))
             return
         if is_first:
-            check_fit(fleet, planner, plan)
+            crew.show_devices()
+            check_fit(fleet, planner, plan, crew.gpu_memory)
         if origin.checkpoint or again:
             source = origin.checkpoint and f"step {origin.checkpoint.step} ({shown_path(origin.checkpoint.path)})"
             report.note(f"Starting from {source or 'the beginning: there is no checkpoint yet'}.")
-        self._conclude(attempt.run(crew), attempt.services.last_saved, prepared)
+        self._conclude(crew, attempt.run(crew), attempt.services.last_saved, prepared)
 
     def _announce(self, prepared: Prepared, plan: Plan) -> None:
         spec = prepared.spec
         notes, warnings = disclose(spec, plan, prepared.survey) if spec.topology.kind == "cloud" else ([], [])
+        replicas = f"{plan.replicas} replicas, " * (plan.replicas > 1)
         self._report.note(
             f"{counted(prepared.survey.parameter_count, 'parameter')} in {counted(len(plan.stages), 'stage')} on "
-            f"{counted(plan.workers, 'worker')} ({spec.backend.kind}, {plan.schedule}); "
+            f"{counted(plan.workers, 'worker')} ({replicas}{spec.backend.kind}, {plan.schedule}); "
             f"writing to {shown_path(self._job.run_dir)}"
         )
         for note in (*prepared.notes, *notes):
@@ -129,24 +132,27 @@ class _Coordinator:
             raise StagewiseError(f"{fault}\nThe run has used its trainer.max_restarts={allowed}." if allowed else fault)
         result.restarts += 1
         text = f"{fault} Restarting ({result.restarts} of trainer.max_restarts={allowed})."
-        self._report.warn(text)
+        self._report.restarting(str(fault), text)
         self._fleet.tell_hosts(text)
         self._fleet.halt(self._spec.timeouts.shutdown)
 
-    def _conclude(self, done: dict[int, Message], saved: Checkpoint | None, prepared: Prepared) -> None:
+    def _conclude(self, crew: Crew, done: dict[int, Message], saved: Checkpoint | None, prepared: Prepared) -> None:
         result, outcome = self._result, done[0]
-        result.workers = [{"rank": rank, **{key: own.get(key) for key in _STATISTICS}} for rank, own in done.items()]
+        self._report.figures.update({rank: own["figures"] for rank, own in done.items()})
         if self._spec.action == "train":
             result.steps, result.final_loss = outcome["step"], outcome["loss"]
-        if outcome.get("error"):
-            raise StagewiseError(outcome["error"])
-        if outcome.get("stopped"):
-            raise Interrupted
-        if saved:
+        status = "failed" if outcome["error"] else "interrupted" if outcome["stopped"] else "completed"
+        if saved and status == "completed":
             result.val_loss = saved.manifest["val_loss"]
             export_weights(
                 saved, self._job.run_dir / "weights", prepared.pretrained["copies"], prepared.pretrained["texts"]
             )
+        if self._spec.callbacks:
+            self._fleet.send(0, "conclude", status=status)
+            await_all(self._fleet, "concluded", [0], "a callback's on_end")
+        crew.let_exit()
+        if status != "completed":
+            raise StagewiseError(outcome["error"]) if outcome["error"] else Interrupted
 
     def _resume_command(self) -> str | None:
         if self._result.status == "completed" or self._spec.action != "train" or not self._prepared:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagewise.cluster.fleet import Fleet, Interrupted
@@ -11,8 +11,10 @@ from stagewise.cluster.network import LinksFailed, check_links, seat_hosts
 from stagewise.cluster.services import Board
 from stagewise.cluster.topology import Topology
 from stagewise.config.schema import Spec
+from stagewise.config.typed import convert
 from stagewise.errors import Fault, StagewiseError, listing
 from stagewise.net.connection import Message
+from stagewise.planning.devices import Sight, assign_devices, gpu_memory
 from stagewise.planning.plan import Plan
 from stagewise.report import doctor
 from stagewise.report.plan import layer_range
@@ -28,34 +30,65 @@ class Crew:
         topology.gather(fleet, again)
         self._seats = seat_hosts(fleet)
         self.workers: list[dict[str, Any]] = []
+        self.gpu_memory: Mapping[int, float] = {}
         for rank in self._ranks:
             host = fleet.host_of(rank)
-            place = {"address": self._seats[host].address, "interface": self._seats[host].interface}
-            self.workers.append({"rank": rank, "host": host.name, **place, "layers": plan.layers_of(rank)})
+            threads = spec.trainer.threads or host.threads or max(1, host.cores // len(fleet.neighbours(rank)))
+            place = {"host": host.name, "address": self._seats[host].address, "interface": self._seats[host].interface}
+            share = {"replica": rank // plan.replica_size, "layers": plan.layers_of(rank)}
+            self.workers.append({"rank": rank, **place, **share, "threads": threads, "host_cores": host.cores})
 
     def introduce(self) -> None:
         for rank in self._ranks:
             seat = self._seats[self._fleet.host_of(rank)]
-            held = ", ".join(layer_range(stage.layers) for stage in self._plan.stages if stage.worker == rank)
+            held = ", ".join(layer_range(stage.layers) for stage in self._plan.stages_of(rank))
             network = f"  [{seat.interface}, {seat.address}: {seat.reason}]" if self._topology.needs_link_checks else ""
             self._report.note(f"  {self._fleet.name(rank)}: {held}{network}")
+
+    def muster(self) -> None:
+        """Checks the links, starts the workers' processes, and gives each stage its device."""
+        fleet, spec = self._fleet, self._spec
+        if self._topology.needs_link_checks and len(fleet.hosts) > 1:
+            self._check_links()
+        for_nccl = spec.backend.kind == "nccl"
+        for rank in self._ranks:
+            fleet.spawn(rank)
+            fleet.send(
+                rank, "look_around", for_nccl=for_nccl, wants_devices=for_nccl or spec.partition.devices != ("cpu",)
+            )
+        sights = [convert(Sight, answer["sight"]) for answer in self._await_joining("sight", "start").values()]
+        devices = assign_devices(spec, self._plan, sights, list(map(fleet.name, self._ranks)))
+        self.gpu_memory = gpu_memory(devices, sights)
+        for worker, own in zip(self.workers, devices, strict=True):
+            worker["devices"] = own
+
+    def show_devices(self) -> None:
+        devices = [",".join(dict.fromkeys(worker["devices"])) for worker in self.workers]
+        if set(devices) != {"cpu"}:
+            is_left_out = "cpu" in devices and self._spec.partition.devices == ("auto",)
+            advice = " Those on the CPU have no GPU of their own; partition.devices=cuda shares GPUs." * is_left_out
+            self._report.note(f"Devices, by worker: {listing(devices)}.{advice}")
 
     def start(
         self, task: str, handlers: dict[str, Callable[[Message], None]], order: Callable[[int], dict[str, Any]]
     ) -> None:
         """Returns once the workers are connected. `order` gives what a rank needs for this task."""
-        fleet, seconds = self._fleet, self._spec.timeouts.join
-        if self._topology.needs_link_checks and len(fleet.hosts) > 1:
-            self._check_links()
+        fleet = self._fleet
         fleet.handlers = {**Board(fleet).handlers(), **handlers}
         for rank in self._ranks:
-            fleet.spawn(rank)
             fleet.send(rank, "start", task=task, **self._common_order(rank), **order(rank))
-        joined = fleet.collect("joined", self._ranks, seconds)
-        if late := [fleet.name(rank) for rank in self._ranks if rank not in joined]:
-            raise Fault(f"{listing(late)} did not connect within {seconds:g} s (timeouts.join). Try action=doctor.")
+        joined = self._await_joining("joined", "connect")
         for worker in self.workers:
             worker["pid"] = joined[worker["rank"]]["pid"]
+        if warning := next(filter(None, (message["warning"] for message in joined.values())), None):
+            self._report.warn_once(warning)
+
+    def _await_joining(self, kind: str, verb: str) -> dict[int, Message]:
+        fleet, seconds = self._fleet, self._spec.timeouts.join
+        answers = fleet.collect(kind, self._ranks, seconds)
+        if late := [fleet.name(rank) for rank in self._ranks if rank not in answers]:
+            raise Fault(f"{listing(late)} did not {verb} within {seconds:g} s (timeouts.join). Try action=doctor.")
+        return answers
 
     def await_all(self, kind: str, doing: str) -> dict[int, Message]:
         return await_all(self._fleet, kind, self._ranks, doing)
@@ -63,7 +96,7 @@ class Crew:
     def finish(self, doing: str) -> dict[int, Message]:
         """Each worker's closing report."""
         done = self.await_all("done", doing)
-        self._let_exit()
+        self.let_exit()
         return done
 
     def _check_links(self) -> None:
@@ -77,21 +110,22 @@ class Crew:
 
     def _common_order(self, rank: int) -> dict[str, Any]:
         fleet, spec = self._fleet, self._spec.plain()
-        host = fleet.host_of(rank)
-        seat = self._seats[host]
-        if rank:  # only worker 0 has any business with the data
+        seat = self._seats[fleet.host_of(rank)]
+        if rank:  # only worker 0 has any business with the data and the callbacks
             spec["data"].update(dict.fromkeys(("train", "val", "predict", "collate")))
+            spec["callbacks"] = {}
         return {
             "spec": spec,
             "plan": dataclasses.asdict(self._plan),
-            "threads": self._spec.trainer.threads or host.threads or max(1, host.cores // len(fleet.neighbours(rank))),
+            "threads": self.workers[rank]["threads"],
+            "devices": [worker["devices"] for worker in self.workers],
             "address": seat.address,
             "interface": seat.interface,
             "network": f"interface {seat.interface} ({seat.address}), chosen by {seat.reason}",
             "gateways": self._topology.gateways(fleet, rank),
         }
 
-    def _let_exit(self) -> None:
+    def let_exit(self) -> None:
         fleet, seconds = self._fleet, self._spec.timeouts.shutdown
         running = set(self._ranks)
         deadline = time.monotonic() + seconds

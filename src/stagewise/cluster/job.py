@@ -10,7 +10,10 @@ from stagewise.errors import StagewiseError
 from stagewise.report.run import shown_path
 from stagewise.report.terminal import say
 
-_RESULTS = ("metrics.jsonl", "summary.json", "workers.json", "checkpoints", "weights", "logs", "predictions*")
+_RESULTS = (
+    *("metrics.jsonl", "summary.json", "workers.json", "report.html", "trace.json"),
+    *("checkpoints", "weights", "logs", "predictions*", "tensorboard"),
+)
 _REPLACED_ON_RESUME = ("trainer.resume=", "hydra.run.dir=", "hydra.sweep.")
 
 

@@ -41,9 +41,10 @@ def derived_ports(spec: Spec, token: str) -> Sequence[int]:
 
 def check_process_count(spec: Spec, started: int, what: str, fix: Callable[[int], str]) -> None:
     if started != (workers := spec.partition.workers):
+        stages, spare = divmod(started, spec.partition.replicas)
         raise StagewiseError(
             f"{what} started {counted(started, 'task')}, but the partition has {counted(workers, 'worker')}. "
-            f"Use {fix(workers)}, or partition.stages={started}."
+            f"Use {fix(workers)}{'' if spare else f', or partition.stages={stages}'}."
         )
 
 

@@ -101,7 +101,7 @@ def check_links(fleet: Fleet, plan: Plan, seats: dict[Host, Seat], again: bool) 
 def _check_links_once(fleet: Fleet, plan: Plan, seats: dict[Host, Seat]) -> None:
     backend = fleet.job.spec.backend
     # RPC connects all pairs as it starts. With it and with Gloo, either end may be the one that dials.
-    pairs = list(itertools.combinations(range(plan.workers), 2)) if backend.kind == "rpc" else plan.links()
+    pairs = list(itertools.combinations(range(plan.workers), 2)) if backend.kind == "rpc" else plan.connections()
     dials = pairs if backend.authenticated else pairs + [(high, low) for low, high in pairs]
     watch = not backend.authenticated
     for host in fleet.hosts:

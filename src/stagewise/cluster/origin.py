@@ -20,6 +20,7 @@ from stagewise.storage.tensor_files import Stored, index_tensors
 from stagewise.storage.weights import Weights, fit_weights, open_weights
 
 _PROGRESS = ("step", "loss", "val_loss", "best_val_loss", "epoch", "offset", "schedule_state", "optimizer_values")
+_OPTIONAL_PROGRESS = ("loss_scale", "callbacks")
 
 
 class Origin:
@@ -65,7 +66,7 @@ class Origin:
         if self.checkpoint is None:
             return None
         manifest = self.checkpoint.manifest
-        progress = {key: manifest[key] for key in _PROGRESS}
+        progress = {key: manifest[key] for key in _PROGRESS} | {key: manifest.get(key) for key in _OPTIONAL_PROGRESS}
         before, now = manifest["optimizer"].get("_target_"), spec.optimizer.get("_target_")
         if spec.action == "train" and before != now:
             raise StagewiseError(

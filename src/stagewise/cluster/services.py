@@ -76,4 +76,6 @@ class Services:
         self._fleet.report.metrics.sync()
         self.last_saved = self._folder.commit({"step": step, **reports[0]["progress"], **self._description, **merged})
         self._fleet.report.record(f"saved {self.last_saved.path}")
+        if self._fleet.job.spec.callbacks:
+            self._fleet.send(0, "checkpointed", path=str(self.last_saved.path))
         self._folder.prune(self._fleet.job.spec.trainer.keep_checkpoints)

@@ -1,6 +1,8 @@
 """Chooses the plan, by estimates or by what workers measure, and says when a model will not fit."""
 
 import dataclasses
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from stagewise.cluster.crew import Crew
@@ -21,27 +23,36 @@ def choose_plan(fleet: Fleet, topology: Topology, planner: Planner, prepared: Pr
     if spec.partition.measure and spec.action in ("train", "plan"):
         fleet.report.note("Measuring the layers and links on the workers.")
         crew = Crew(fleet, topology, spec, plan, again)
+        crew.muster()
         crew.start("profile", {}, lambda _: {"survey": dataclasses.asdict(planner.survey)})
-        machines = _measured_machines(fleet, planner, crew.finish("measuring a layer"))
+        machines = _measured_machines(fleet, planner, crew.finish("measuring a layer"), crew.gpu_memory)
         fleet.halt(spec.timeouts.shutdown)
         plan, basis = plan if spec.partition.cuts else planner.best_plan(machines), "measured on the workers"
         expected = prediction(planner, planner.forecast(plan, machines))
-        fleet.report.note(f"Predicted: {expected}. To skip the measuring next time: {pinning_overrides(plan)}")
+        fleet.report.note(
+            f"Predicted: {expected}. To skip the measuring next time: {shlex.join(pinning_overrides(plan))}"
+        )
     elif spec.action == "plan":
         machines = Machines([estimated_times(planner.survey, prepared.flops_per_second or 1.0)])
         basis = "estimated for workers with this machine's speed, and instant links; partition=auto measures"
     if spec.action == "plan":
         fleet.report.note(describe_plan(planner, plan, machines, basis))
-        _check_fit_apart(fleet, planner, plan)
+        _check_fit_apart(fleet, planner, plan, machines)
     return plan
 
 
-def _check_fit_apart(fleet: Fleet, planner: Planner, plan: Plan) -> None:
+def _check_fit_apart(fleet: Fleet, planner: Planner, plan: Plan, machines: Machines) -> None:
     """With estimates alone, each worker is taken to have a machine like this one, unless the run is local."""
     spec = planner.spec
     for rank, needed in enumerate(planner.worker_memory(plan)):
-        is_placed = spec.partition.measure or spec.partition.memory_gb or spec.topology.kind == "local"
-        room = room_of(fleet, rank) if is_placed else fleet.host_of(0).memory
+        is_placed = spec.partition.memory_gb or spec.topology.kind == "local"
+        room = (
+            machines.memory[rank]
+            if machines.memory
+            else _room_of(fleet, rank, {})
+            if is_placed
+            else fleet.host_of(0).memory
+        )
         if needed > room:
             fleet.report.warn(
                 f"{_shortage(planner, f'worker {rank}', needed, room)} partition.memory_gb sets the size."
@@ -49,12 +60,15 @@ def _check_fit_apart(fleet: Fleet, planner: Planner, plan: Plan) -> None:
             return
 
 
-def room_of(fleet: Fleet, rank: int) -> float:
-    given = fleet.job.spec.partition.memory_gb
-    return given * 1e9 if given else fleet.host_of(rank).memory / len(fleet.neighbours(rank))
+def _room_of(fleet: Fleet, rank: int, gpu_memory: Mapping[int, float]) -> float:
+    if given := fleet.job.spec.partition.memory_gb:
+        return given * 1e9
+    return gpu_memory.get(rank) or fleet.host_of(rank).memory / len(fleet.neighbours(rank))
 
 
-def _measured_machines(fleet: Fleet, planner: Planner, reports: dict[int, dict[str, Any]]) -> Machines:
+def _measured_machines(
+    fleet: Fleet, planner: Planner, reports: dict[int, dict[str, Any]], gpu_memory: Mapping[int, float]
+) -> Machines:
     """A layer that a worker could not try gets its estimate, scaled as that worker's other layers were."""
     estimates, rows = estimated_times(planner.survey), []
     for report in reports.values():
@@ -78,7 +92,7 @@ def _measured_machines(fleet: Fleet, planner: Planner, reports: dict[int, dict[s
         for report in reports.values()
         for link in report["links"]
     }
-    return Machines(rows, [room_of(fleet, rank) for rank in reports], links)
+    return Machines(rows, [_room_of(fleet, rank, gpu_memory) for rank in reports], links)
 
 
 def _shortage(planner: Planner, who: str, needed: float, room: float) -> str:
@@ -91,13 +105,15 @@ def _shortage(planner: Planner, who: str, needed: float, room: float) -> str:
     return f"The model will not fit: {who} needs about {in_bytes(needed)} and has {in_bytes(room)}. {advice}"
 
 
-def check_fit(fleet: Fleet, planner: Planner, plan: Plan) -> None:
+def check_fit(fleet: Fleet, planner: Planner, plan: Plan, gpu_memory: Mapping[int, float]) -> None:
     """Refuses only what is sure to fail, since activations are an estimate."""
     memory, separately = planner.memory(plan), fleet.job.spec.partition.memory_gb
     for rank in range(plan.workers):
-        sharing = [rank] if separately else fleet.neighbours(rank)
-        held = [own for stage, own in zip(plan.stages, memory, strict=True) if stage.worker in sharing]
-        needed, room = sum(own.total for own in held), room_of(fleet, rank) * len(sharing)
+        on_the_host = [other for other in fleet.neighbours(rank) if other not in gpu_memory]
+        sharing = [rank] if separately or rank in gpu_memory else on_the_host
+        held = [memory[stage.index] for other in sharing for stage in plan.stages_of(other)]
+        needed = sum(own.total for own in held)
+        room = _room_of(fleet, rank, gpu_memory) if separately or rank in gpu_memory else fleet.host_of(rank).memory
         if needed > room:
             text = _shortage(planner, fleet.name(rank) if len(sharing) == 1 else fleet.host_of(rank).name, needed, room)
             if sum(own.state for own in held) > room:

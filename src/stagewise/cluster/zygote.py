@@ -27,6 +27,8 @@ _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from stagewise.zygote_main import main; main(int(sys.argv[2]))"
 )
+# Lets macOS fork, and keeps torch from starting CUDA, which no fork survives, when it only asks for GPUs.
+_FORK_SAFETY = {"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 class Zygote:
@@ -50,7 +52,7 @@ class Zygote:
                         stdout=subprocess.DEVNULL,
                         pass_fds=[theirs.fileno()],
                         start_new_session=True,
-                        env={**os.environ, "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"},
+                        env={**os.environ, **_FORK_SAFETY},
                     )
                 finally:
                     signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)

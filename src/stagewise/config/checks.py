@@ -13,6 +13,8 @@ from stagewise.errors import StagewiseError, counted, listing, suggest
 def check(spec: Spec) -> None:
     _check_model(spec)
     _check_placement(spec.partition)
+    _check_devices(spec.partition)
+    _check_replicas(spec)
     _check_backend(spec)
     _check_interface(spec)
     _check_topology(spec)
@@ -64,13 +66,57 @@ def _check_placement(partition: PartitionSpec) -> None:
         )
     if workers[0] != 0:
         raise StagewiseError(f"{key} must start with 0: worker 0 reads the data and holds the first stage.")
-    if len(set(workers)) != partition.workers:
+    if len(set(workers)) != partition.replica_size:
         idle = min(set(range(len(workers))) - set(workers))
         raise StagewiseError(f"{key} gives worker {idle} no stage. Number the workers from 0 with no gap.")
 
 
+def _check_devices(partition: PartitionSpec) -> None:
+    key, stages = f"partition.devices={show(partition.devices)}", partition.stage_count
+    for device in partition.devices:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", device):
+            raise StagewiseError(f"{key}: '{device}' is no device. Choose from: auto, cpu, cuda, cuda:N, mps.")
+    if len(partition.devices) not in (1, stages, stages * partition.replicas):
+        more = f", or {stages * partition.replicas}, replica after replica" if partition.replicas > 1 else ""
+        raise StagewiseError(
+            f"{key} names {counted(len(partition.devices), 'device')}, but the partition has "
+            f"{counted(stages, 'stage')}. Give one for all, or one for each stage{more}."
+        )
+
+
+def _check_replicas(spec: Spec) -> None:
+    replicas = spec.partition.replicas
+    key = f"partition.replicas={replicas}"
+    if replicas == 1:
+        return
+    if spec.topology.kind == "cloud":
+        raise StagewiseError(
+            f"{key} cannot work with topology=cloud: replicas are sent the raw input, and their collectives cannot "
+            "cross NAT. Use partition.replicas=1; or, with all hosts on one private network, topology=manual."
+        )
+    if spec.backend.authenticated:
+        raise StagewiseError(
+            f"{key} cannot work with backend={spec.backend.kind}: the collectives between replicas use random ports "
+            "and no authentication. Use backend=rpc, gloo or nccl, or partition.replicas=1."
+        )
+    if replicas > spec.data.batch_size:
+        raise StagewiseError(
+            f"{key} is more than data.batch_size={spec.data.batch_size}, which the replicas share. "
+            f"Use data.batch_size={replicas} or more, or fewer replicas."
+        )
+    if str(spec.optimizer.get("_target_")).endswith(".SparseAdam"):
+        raise StagewiseError(f"{key} makes gradients dense, which SparseAdam cannot take. Use optimizer=adamw.")
+
+
 def _check_backend(spec: Spec) -> None:
     backend = spec.backend
+    if backend.device_maps and backend.kind != "rpc":
+        raise StagewiseError(f"backend.device_maps=true is for backend=rpc, not {backend.kind}. Drop one of them.")
+    if backend.compression != "none" and (backend.device_maps or backend.kind == "nccl"):
+        direct = "backend.device_maps=true" if backend.device_maps else "backend=nccl"
+        raise StagewiseError(
+            f"backend.compression={backend.compression} works on the host, which {direct} bypasses. Drop one of them."
+        )
     if spec.topology.kind == "cloud" and not backend.authenticated:
         raise StagewiseError(
             f"topology=cloud cannot use backend={backend.kind}: it listens on random ports, cannot cross NAT and "
@@ -113,15 +159,19 @@ def _check_topology(spec: Spec) -> None:
         if topology.rank >= workers:
             raise StagewiseError(
                 f"topology.rank={topology.rank}, but the partition has {counted(workers, 'worker')}. "
-                f"Use a rank from 0 to {workers - 1}, or partition.stages={topology.rank + 1} on every host."
+                f"Use a rank from 0 to {workers - 1}, or {_growing_to(spec, topology.rank + 1)} on every host."
             )
     if topology.kind == "slurm" and (topology.nodes or 0) > workers:
         raise StagewiseError(
             f"topology.nodes={topology.nodes} is more than the partition's {counted(workers, 'worker')}. "
-            f"Use topology.nodes={workers} or fewer, or partition.stages={topology.nodes}."
+            f"Use topology.nodes={workers} or fewer, or {_growing_to(spec, topology.nodes or 0)}."
         )
     if topology.kind == "cloud" and spec.action != "serve":
         _check_cloud(spec)
+
+
+def _growing_to(spec: Spec, workers: int) -> str:
+    return f"partition.stages={-(-workers // spec.partition.replicas)}"
 
 
 def _check_cloud(spec: Spec) -> None:

@@ -8,6 +8,7 @@ from stagewise.config.typed import Bounds
 
 Count = Annotated[int, Bounds(1)]
 Index = Annotated[int, Bounds(0)]
+Amount = Annotated[float, Bounds(0)]
 Seconds = Annotated[float, Bounds(0, 1_000_000, low_allowed=False)]
 Port = Annotated[int, Bounds(1, 65535)]
 Node = dict[str, Any]  # {_target_: ..., and its arguments}
@@ -21,6 +22,7 @@ class TracingSpec:
     bf16: bool
     cuts: tuple[str, ...]
     stages: Count
+    fp16: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class PartitionSpec:
     stages: Annotated[int, Bounds(1, 4096)]
     cuts: tuple[str, ...]
     placement: tuple[Index, ...] | Literal["ushape"] | None
+    devices: tuple[str, ...]
+    replicas: Annotated[int, Bounds(1, 4096)]
     measure: bool
     memory_gb: Annotated[float, Bounds(0, low_allowed=False)] | None
 
@@ -74,8 +78,12 @@ class PartitionSpec:
         return self.placement
 
     @property
-    def workers(self) -> int:
+    def replica_size(self) -> int:
         return max(self.stage_workers) + 1
+
+    @property
+    def workers(self) -> int:
+        return self.replica_size * self.replicas
 
 
 @dataclass(frozen=True)
@@ -107,9 +115,11 @@ class TopologySpec:
 
 @dataclass(frozen=True)
 class BackendSpec:
-    kind: Literal["rpc", "gloo", "grpc"]
+    kind: Literal["rpc", "gloo", "grpc", "nccl"]
     compression: Literal["none", "bf16", "int8"]
     ports: str | None
+    device_maps: bool
+    bucket_mb: Amount
 
     @property
     def authenticated(self) -> bool:
@@ -145,7 +155,7 @@ class TimeoutsSpec:
 class ScheduleSpec:
     kind: Literal["zero_bubble", "1f1b", "gpipe", "interleaved"]
     recompute: bool
-    defer_mb: Annotated[float, Bounds(0)]
+    defer_mb: Amount
     chunks: Count
     in_flight: Count | None
 
@@ -156,13 +166,15 @@ class TrainerSpec:
     epochs: Count | None
     microbatches: Annotated[int, Bounds(1, 4096)]
     clip_norm: Annotated[float, Bounds(0, low_allowed=False)] | None
-    precision: Literal["fp32", "bf16"]
+    precision: Literal["fp32", "bf16", "fp16"]
+    compile: bool
     threads: Annotated[int, Bounds(1, 1024)] | None
     eval_every: Index | None
     checkpoint_every: Count | None
     keep_checkpoints: Count
     max_restarts: Index
     resume: str | None
+    trace_every: Index | None
 
 
 @dataclass(frozen=True)
@@ -180,6 +192,7 @@ class Spec:
     optimizer: Node
     lr_scheduler: Node
     trainer: TrainerSpec
+    callbacks: dict[str, Node | None]
 
     def plain(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -14,7 +14,7 @@ from stagewise.config.schema import Spec
 from stagewise.config.typed import convert, field_types
 from stagewise.errors import StagewiseError
 
-_OPEN_SECTIONS = ("optimizer", "lr_scheduler")  # their keys are a class's arguments
+_OPEN_SECTIONS = ("optimizer", "lr_scheduler", "callbacks")  # the user chooses their keys
 
 
 def make_spec(config: DictConfig | Mapping[str, Any]) -> Spec:

@@ -14,11 +14,13 @@ class Feed:
         self._batches = _positioned(loader, epochs, epoch, offset)
         self._ahead: list[tuple[Batch, int, int] | None] = []
 
-    def read_ahead(self) -> bool:
-        if self._ahead:
-            return False
-        self._ahead.append(next(self._batches, None))
-        return True
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._ahead)
+
+    def read_ahead(self) -> None:
+        if not self._ahead:
+            self._ahead.append(next(self._batches, None))
 
     def take(self) -> Batch | None:
         self.read_ahead()

@@ -5,10 +5,32 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from stagewise.config.schema import ModelSpec
 from stagewise.planning.plan import Layer
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a layer runs."""
+
+    device: torch.device = CPU
+    compile: bool = False
+
+    def runner(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.compile:
+            return forward
+        # Layers of one class share their code, and torch gives up on code that it has compiled too often.
+        limits = torch._dynamo.config
+        limits.recompile_limit = limits.accumulated_recompile_limit = 4096
+        return torch.compile(forward, options={"fallback_random": True})  # the same dropout masks as without
+
+
+PLAIN = Target()
 
 
 @dataclass(frozen=True)
@@ -29,8 +51,8 @@ class Blueprint(ABC):
     ties: Sequence[Sequence[str]]  # groups of parameter names; the first name of each stands for it
 
     @abstractmethod
-    def build(self, layer: Layer) -> BuiltLayer:
-        """Allocates this layer alone, with initial weights that depend only on the seed."""
+    def build(self, layer: Layer, target: Target = PLAIN) -> BuiltLayer:
+        """Allocates this layer alone. Its initial weights are made on the CPU, and depend only on the seed."""
 
     @abstractmethod
     def sketch(self, layer: Layer) -> BuiltLayer:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -20,9 +20,9 @@ class Caller:
         self._signature = inspect.signature(model.forward)
         self._classes: dict[tuple[Any, ...], type] = {}
 
-    def __call__(self, input: Any) -> Any:
+    def __call__(self, input: Any, compiled: Callable[..., Any] | None = None) -> Any:
         args, kwargs = self._arguments(input)
-        output = self._model(*args, **kwargs)
+        output = (self._model if compiled is None else compiled)(*args, **kwargs)
         return self._plain(output if self._field is None else self._pick(output, self._field), ())
 
     def _arguments(self, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -10,7 +10,7 @@ from stagewise.config.instantiate import instantiate, locate, targets
 from stagewise.config.layers import INPUT
 from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError, suggest
-from stagewise.model.blueprint import Blueprint, BuiltLayer
+from stagewise.model.blueprint import PLAIN, Blueprint, BuiltLayer, Target
 from stagewise.model.calling import Caller
 from stagewise.model.deferred import DeferredInit
 from stagewise.model.places import START
@@ -46,9 +46,10 @@ class ModuleBlueprint(Blueprint):
         self._caller = Caller(self._model, spec)
         self.layers = [Layer(START, (INPUT,), (OUTPUT,))]
 
-    def build(self, layer: Layer) -> BuiltLayer:
+    def build(self, layer: Layer, target: Target = PLAIN) -> BuiltLayer:
         self._deferred.fill(self._state.values())
-        return self.sketch(layer)
+        run = target.runner(self._model.to(target.device))
+        return BuiltLayer(layer, self._model, lambda input: (self._caller(input, run),))
 
     def sketch(self, layer: Layer) -> BuiltLayer:
         return BuiltLayer(layer, self._model, lambda input: (self._caller(input),))

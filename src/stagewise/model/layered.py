@@ -10,7 +10,7 @@ from stagewise.config.instantiate import instantiate
 from stagewise.config.layers import INPUT, expand_layers
 from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError
-from stagewise.model.blueprint import Blueprint, BuiltLayer, attach, child_of
+from stagewise.model.blueprint import PLAIN, Blueprint, BuiltLayer, Target, attach, child_of
 from stagewise.planning.plan import Layer
 from stagewise.seeding import reseed
 
@@ -23,7 +23,7 @@ class LayeredBlueprint(Blueprint):
         self.layers = [Layer(layer.name, layer.inputs, (layer.name,)) for layer in self._specs.values()]
         self.ties = _merge_overlapping(spec.tie)
 
-    def build(self, layer: Layer) -> BuiltLayer:
+    def build(self, layer: Layer, target: Target = PLAIN) -> BuiltLayer:
         spec = self._specs[layer.name]
         reseed(self._seed, "build", layer.name)
         instance = instantiate(spec.node, spec.key)
@@ -33,9 +33,8 @@ class LayeredBlueprint(Blueprint):
             )
         holder = nn.Module()
         attach(holder, layer.name, instance)
-        return BuiltLayer(
-            layer, holder, lambda *inputs: (instance(*inputs),), runs_only_its_modules=True, likeness=spec.key
-        )
+        run = target.runner(instance if target.device.type == "cpu" else instance.to(target.device))
+        return BuiltLayer(layer, holder, lambda *inputs: (run(*inputs),), runs_only_its_modules=True, likeness=spec.key)
 
     def sketch(self, layer: Layer) -> BuiltLayer:
         with torch.device("meta"):

@@ -17,6 +17,7 @@ from torch.nn import functional
 from stagewise.config.instantiate import instantiate_callable
 from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError
+from stagewise.model.blueprint import CPU
 from stagewise.tracebacks import describe_exception
 from stagewise.tree import describe
 
@@ -46,8 +47,10 @@ _MODULE_FOR: dict[Any, Callable[..., nn.Module]] = {
 
 
 class Loss:
-    def __init__(self, spec: ModelSpec, restore: Callable[[Any], Any] = lambda output: output) -> None:
-        self._restore = restore
+    def __init__(
+        self, spec: ModelSpec, device: torch.device = CPU, restore: Callable[[Any], Any] = lambda output: output
+    ) -> None:
+        self.device, self._restore = device, restore
         function: Any = instantiate_callable(spec.loss, "model.loss")
         if isinstance(function, functools.partial) and function.func in _MODULE_FOR:
             function = _MODULE_FOR[function.func](**function.keywords)
@@ -55,6 +58,9 @@ class Loss:
             raise StagewiseError("model.loss has parameters, which would not be trained. Move them into a layer.")
         self.name = spec.loss["_target_"]
         self.reduction = _reduction_of(function) if spec.reduction == "auto" else spec.reduction
+        self._on_host = function  # it weighs targets there, which spares waiting for the device
+        if isinstance(function, nn.Module) and device != CPU:
+            function = copy.deepcopy(function).to(device)
         self._function = function
         self._summing = None
         if type(function) in _CLASS_LOSSES and self.reduction == "mean":
@@ -66,13 +72,13 @@ class Loss:
         return self.reduction == "batch"
 
     def weight(self, target: Any, samples: int) -> float:
-        """The denominator of the mean over these samples."""
-        if hasattr(self._function, "denominator"):
-            return float(self._function.denominator(target))
+        """The denominator of the mean over these samples. The target is on the CPU."""
+        if hasattr(self._on_host, "denominator"):
+            return float(self._on_host.denominator(target))
         if self._summing is None or not isinstance(target, Tensor) or target.is_floating_point():
             return samples
         counted = target[target != self._summing.ignore_index]
-        weights = self._summing.weight
+        weights = self._on_host.weight
         return counted.numel() if weights is None else weights[counted.clamp(0, len(weights) - 1).long()].sum().item()
 
     def share(self, output: Any, target: Any, weight: float, batch_weight: float) -> Tensor:
@@ -82,7 +88,7 @@ class Loss:
         if self._summing is not None and isinstance(target, Tensor) and not target.is_floating_point():
             return self._call(self._summing, output, target) / batch_weight
         if not weight:
-            return torch.tensor(0.0 if batch_weight else float("nan"))
+            return torch.tensor(0.0 if batch_weight else float("nan"), device=self.device)
         return self(output, target) * (weight / batch_weight)
 
     def __call__(self, output: Any, target: Any) -> Tensor:
@@ -103,17 +109,16 @@ class Loss:
             )
         return value.reshape(())
 
-    def accuracy(self, output: Any, target: Any) -> tuple[int, int]:
+    def accuracy(self, output: Any, target: Any) -> tuple[Tensor | int, Tensor | int]:
         """How many class predictions are right, and of how many. (0, 0) where the task has no classes."""
         if hasattr(self._function, "accuracy"):
-            right, total = self._function.accuracy(self._restore(output), target)
-            return int(right), int(total)
+            return self._function.accuracy(self._restore(output), target)
         if not (isinstance(output, Tensor) and isinstance(target, Tensor) and target.dtype == torch.long):
             return 0, 0
         for axis in (1,) if type(self._function) in _CLASS_LOSSES else (output.dim() - 1, 1):
             if 0 < axis < output.dim() and output.shape[axis] > 1 and output.select(axis, 0).shape == target.shape:
                 counted = target != getattr(self._function, "ignore_index", -100)
-                return int((output.argmax(axis) == target)[counted].sum()), int(counted.sum())
+                return ((output.argmax(axis) == target) & counted).sum(), counted.sum()
         return 0, 0
 
 

@@ -1,12 +1,13 @@
 """Some of a model's layers, built, tied and frozen."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
-from stagewise.model.blueprint import Blueprint, BuiltLayer, child_of
+from stagewise.errors import StagewiseError
+from stagewise.model.blueprint import Blueprint, BuiltLayer, Target, child_of
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -36,9 +37,13 @@ def parameter_names(blueprint: Blueprint, built: BuiltLayer) -> dict[str, tuple[
 
 
 class Part:
-    def __init__(self, blueprint: Blueprint, layer_names: Iterable[str]) -> None:
-        wanted = set(layer_names)
-        self.layers = {layer.name: blueprint.build(layer) for layer in blueprint.layers if layer.name in wanted}
+    def __init__(self, blueprint: Blueprint, targets: Mapping[str, Target]) -> None:
+        """`targets` names the layers to build."""
+        self.layers = {
+            layer.name: blueprint.build(layer, targets[layer.name])
+            for layer in blueprint.layers
+            if layer.name in targets
+        }
         self.parameters: dict[str, nn.Parameter] = {}
         self.homes: dict[str, str] = {}  # the layer in which a parameter has its canonical name, if that is here
         by_layer = {name: parameter_names(blueprint, built) for name, built in self.layers.items()}
@@ -49,8 +54,13 @@ class Part:
                     self.parameters[canonical] = parameter
                 self.parameters.setdefault(canonical, parameter)
         for layer, found in by_layer.items():
-            for canonical, (_, names) in found.items():
+            for canonical, (own, names) in found.items():
                 parameter = self.parameters[canonical]
+                if own.device != parameter.device:
+                    raise StagewiseError(
+                        f"{canonical} is tied between stages on {parameter.device} and {own.device}. "
+                        "Give them one device in partition.devices, or a worker each."
+                    )
                 if is_frozen(blueprint, names):
                     parameter.requires_grad_(False)
                 for name in names:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._higher_order_ops.wrap import wrap_with_autocast
 
 from stagewise.model.tracing import Trace
 
@@ -33,7 +34,9 @@ class Pieces:
     def is_random(self, piece: int) -> bool:
         return any(_is_random(node, self.trace.root) for node in self.nodes[piece])
 
-    def compile(self, piece: int, reads: Sequence[Route], writes: Sequence[Route], on_meta: bool) -> fx.GraphModule:
+    def compile(
+        self, piece: int, reads: Sequence[Route], writes: Sequence[Route], device: torch.device
+    ) -> fx.GraphModule:
         """It takes the held tensors, the input's if it is first, and the values of each of `reads`, one by one.
 
         It gives a list for each of `writes`, and if it is last, the output's tensors.
@@ -45,22 +48,42 @@ class Pieces:
 
         def copy_of(node: fx.Node) -> fx.Node:
             if node.op == "get_attr" and node not in copies:
-                setattr(root, str(node.target), getattr(self.trace.root, str(node.target)))
+                setattr(root, str(node.target), _body_on(device, getattr(self.trace.root, str(node.target))))
                 copies[node] = graph.get_attr(str(node.target))
             return copies[node]
 
         for node in self.nodes[piece]:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copy_of)
-            if on_meta:
-                args, kwargs = fx.node.map_aggregate((args, kwargs), _meta_for_a_device)
             copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
+            _retarget(copies[node], device)
         results = [list(self.bundles.get(route, ())) for route in writes]
         graph.output(fx.map_arg([*results, *([list(self.trace.outputs)] if piece == self._last else [])], copy_of))
         return fx.GraphModule(root, graph)
 
 
-def _meta_for_a_device(argument: Any) -> Any:
-    return torch.device("meta") if isinstance(argument, torch.device) else argument
+def _retarget(node: fx.Node, device: torch.device) -> None:
+    """The graph was traced on the CPU, and names it wherever the model read a tensor's device."""
+    if device.type == "cpu":
+        return
+    moved: Any = fx.node.map_aggregate(
+        (node.args, node.kwargs), lambda argument: device if isinstance(argument, torch.device) else argument
+    )
+    node.args, node.kwargs = moved
+    if node.target is wrap_with_autocast and device.type != "meta":
+        node.update_arg(0, device.type)
+
+
+def _body_on(device: torch.device, body: Any) -> Any:
+    """A graph within the graph: a branch of torch.cond, or a block under no_grad or autocast."""
+    if device.type == "cpu" or not isinstance(body, fx.GraphModule):
+        return body
+    graph, root = fx.Graph(), nn.Module()
+    graph.output(graph.graph_copy(body.graph, {}))
+    for node in list(graph.nodes):
+        if node.op == "get_attr":
+            setattr(root, str(node.target), _body_on(device, getattr(body, str(node.target))))
+        _retarget(node, device)
+    return fx.GraphModule(root, graph)
 
 
 def _is_random(node: fx.Node, root: nn.Module) -> bool:

@@ -26,6 +26,6 @@ def with_tracing(spec: Spec, input: Any, sizes: list[int]) -> Spec:
         # BatchNorm needs two samples, and so gets up to three.
         most = max(samples, -(-spec.data.batch_size // spec.trainer.microbatches), min(3, spec.data.batch_size))
         sample = dataclasses.asdict(Sample.of(input, samples, most))
-        bf16 = spec.trainer.precision == "bf16"
-        tracing = TracingSpec(sample, bf16, spec.partition.cuts, spec.partition.stage_count)
+        bf16, fp16 = (spec.trainer.precision == name for name in ("bf16", "fp16"))
+        tracing = TracingSpec(sample, bf16, spec.partition.cuts, spec.partition.stage_count, fp16)
     return dataclasses.replace(spec, model=dataclasses.replace(spec.model, tracing=tracing))

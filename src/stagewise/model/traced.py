@@ -5,7 +5,6 @@ that mode's piece hands on. The state of the random generator is one more value,
 from it to the next, so that dropout is that of the uncut model wherever the cuts lie.
 """
 
-import base64
 import contextlib
 import functools
 import itertools
@@ -18,13 +17,14 @@ from torch import Tensor, nn
 from stagewise.config.layers import INPUT
 from stagewise.config.schema import ModelSpec, TracingSpec
 from stagewise.model.batch_sizes import check_batch_sizes
-from stagewise.model.blueprint import BuiltLayer, attach, child_of
+from stagewise.model.blueprint import PLAIN, BuiltLayer, Target, attach, child_of
 from stagewise.model.existing import OUTPUT, ModuleBlueprint
 from stagewise.model.hazards import Uncuttable
 from stagewise.model.pieces import Pieces, Route
 from stagewise.model.places import find_places
 from stagewise.model.tracing import InputCheck, Sample, modules_of, refusal, trace
 from stagewise.planning.plan import Layer
+from stagewise.seeding import generator_states, restore_generators
 from stagewise.tree import unflatten
 
 
@@ -32,7 +32,9 @@ class TracedBlueprint(ModuleBlueprint):
     def __init__(self, spec: ModelSpec, seed: int, tracing: TracingSpec) -> None:
         super().__init__(spec, seed)
         self._sample = Sample(**tracing.sample)
-        self._trace = functools.partial(trace, self._model, self._caller, self._sample, bf16=tracing.bf16)
+        self._placed: dict[tuple[int, torch.device], Tensor] = {}
+        autocast = torch.bfloat16 if tracing.bf16 else torch.float16 if tracing.fp16 else None
+        self._trace = functools.partial(trace, self._model, self._caller, self._sample, autocast=autocast)
         with self._refusing():
             traces = [self._trace(training) for training in (True, False)]
         places = find_places(self._model, traces, tracing.cuts, tracing.stages)
@@ -100,38 +102,33 @@ class TracedBlueprint(ModuleBlueprint):
             (home[nearest] if nearest else held[0])[name] = None
         return [list(own) for own in held]
 
-    def build(self, layer: Layer) -> BuiltLayer:
+    def build(self, layer: Layer, target: Target = PLAIN) -> BuiltLayer:
         def filled(tensor: Tensor) -> Tensor:
             self._deferred.fill([tensor])
-            return tensor
+            key = id(tensor), target.device
+            if key not in self._placed:
+                self._placed[key] = _twin(tensor, target.device)
+            return self._placed[key]
 
-        return self._make(layer, filled, on_meta=False)
+        return self._make(layer, filled, target)
 
     def sketch(self, layer: Layer) -> BuiltLayer:
         twins: dict[int, Tensor] = {}
+        meta = torch.device("meta")
+        return self._make(layer, lambda tensor: twins.setdefault(id(tensor), _twin(tensor, meta)), Target(meta))
 
-        def twin(tensor: Tensor) -> Tensor:
-            made = torch.empty_like(tensor, device="meta")
-            is_parameter = isinstance(tensor, nn.Parameter)
-            return twins.setdefault(id(tensor), nn.Parameter(made, tensor.requires_grad) if is_parameter else made)
-
-        return self._make(layer, twin, on_meta=True)
-
-    def _make(self, layer: Layer, provide: Callable[[Tensor], Tensor], on_meta: bool) -> BuiltLayer:
+    def _make(self, layer: Layer, provide: Callable[[Tensor], Tensor], target: Target) -> BuiltLayer:
         piece = self._piece_names.index(layer.name)
         holder = nn.Module()
         owners = [self._hold(holder, name, provide(self._state[name])) for name in self._held_names[piece]]
-        training, evaluating = (self._runner(mode, piece, provide, on_meta) for mode in self._modes)
+        training, evaluating = (self._runner(mode, piece, provide, target) for mode in self._modes)
         takes_random, gives_random = piece in self._random[1:], piece in self._random[:-1]
 
         def call(*values: Any) -> Sequence[Any]:
             if takes_random:
-                torch.set_rng_state(torch.frombuffer(bytearray(base64.b64decode(values[-1])), dtype=torch.uint8))
+                restore_generators(values[-1], target.device)
             results = (training if holder.training else evaluating)(values[:-1] if takes_random else values)
-            # As text, so that nothing takes it for an activation.
-            return (
-                [*results, base64.b64encode(torch.get_rng_state().numpy().data).decode()] if gives_random else results
-            )
+            return [*results, generator_states(target.device)] if gives_random else results
 
         has_batch_norm = any(isinstance(owner, nn.modules.batchnorm._BatchNorm) for owner in owners)
         return BuiltLayer(layer, holder, call, hides_batch_norm=has_batch_norm)
@@ -144,6 +141,8 @@ class TracedBlueprint(ModuleBlueprint):
             if path[length - 1] not in child_of(holder, *path[: length - 1])._modules:
                 attach(holder, ".".join(path[:length]), nn.Module())
         stand_in = child_of(holder, *path)
+        if isinstance(owner, nn.modules.batchnorm._BatchNorm):
+            vars(stand_in)["momentum"] = owner.momentum  # replicas need it to merge their statistics
         if isinstance(tensor, nn.Parameter):
             stand_in._parameters[attribute] = tensor
         else:
@@ -152,9 +151,9 @@ class TracedBlueprint(ModuleBlueprint):
         return owner
 
     def _runner(
-        self, mode: Pieces, piece: int, provide: Callable[[Tensor], Tensor], on_meta: bool
+        self, mode: Pieces, piece: int, provide: Callable[[Tensor], Tensor], target: Target
     ) -> Callable[[Sequence[Any]], list[Any]]:
-        forward = mode.compile(piece, self._reads(piece), self._writes(piece), on_meta).forward
+        forward = target.runner(mode.compile(piece, self._reads(piece), self._writes(piece), target.device).forward)
         held = [provide(mode.trace.held[node]) for node in mode.held[piece]]
         check = InputCheck(self._model, self._sample, mode.trace.rules) if piece == 0 else None
         is_last, skeleton = piece == len(self.layers) - 1, mode.trace.output_skeleton
@@ -165,6 +164,13 @@ class TracedBlueprint(ModuleBlueprint):
             return [unflatten(skeleton, results[-1])] if is_last else results
 
         return run
+
+
+def _twin(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.device == device:
+        return tensor
+    made = tensor.detach().to(device)
+    return nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
 
 
 def _kinship(name: str, other: str) -> int:

@@ -97,10 +97,15 @@ class _Flat(nn.Module):
 
 
 def trace(
-    model: nn.Module, caller: Caller, sample: Sample, training: bool, bf16: bool, samples: int | None = None
+    model: nn.Module,
+    caller: Caller,
+    sample: Sample,
+    training: bool,
+    autocast: torch.dtype | None,
+    samples: int | None = None,
 ) -> Trace:
     model.train(training)
-    export = functools.partial(_export, model, caller, sample, samples, bf16)
+    export = functools.partial(_export, model, caller, sample, samples, autocast)
     try:
         return export("usual")
     except StateChanged:
@@ -138,13 +143,18 @@ class InputCheck:
 
 
 def _export(
-    model: nn.Module, caller: Caller, sample: Sample, samples: int | None, bf16: bool, scrutiny: Scrutiny
+    model: nn.Module,
+    caller: Caller,
+    sample: Sample,
+    samples: int | None,
+    autocast: torch.dtype | None,
+    scrutiny: Scrutiny,
 ) -> Trace:
     flat, tensors = _Flat(model, caller, sample.skeleton, scrutiny), sample.zeros(samples)
     branches, seen = flat.branches, flat.seen
     free = [{axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors]
     # Types are fixed in the graph, as in `x.to(y.dtype)`, so it must see those that training will.
-    precision = torch.autocast("cpu", torch.bfloat16, cache_enabled=False) if bf16 else contextlib.nullcontext()
+    precision = torch.autocast("cpu", autocast, cache_enabled=False) if autocast else contextlib.nullcontext()
     try:
         with warnings.catch_warnings(), torch.enable_grad(), precision, recurrent_shapes(), _naming_modules(model):
             warnings.simplefilter("ignore")

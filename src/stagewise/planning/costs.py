@@ -1,5 +1,7 @@
 """What is known of a model's layers and of the workers, as plain numbers."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,7 +68,13 @@ class Survey:
 
     @property
     def parameter_count(self) -> int:
-        return sum({name: size for layer in self.layers for name, size in layer.parameters.items()}.values())
+        return self.parameters_in([layer.name for layer in self.layers])
+
+    def parameters_in(self, names: Iterable[str]) -> int:
+        """A tied parameter counts once."""
+        wanted = set(names)
+        held = (layer.parameters.items() for layer in self.layers if layer.name in wanted)
+        return sum(dict(itertools.chain.from_iterable(held)).values())
 
 
 @dataclass(frozen=True)

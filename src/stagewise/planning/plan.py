@@ -1,5 +1,6 @@
 """What every worker needs to know about the cut model."""
 
+import itertools
 from dataclasses import dataclass
 
 
@@ -38,23 +39,53 @@ class Tie:
 
 @dataclass(frozen=True)
 class Plan:
+    """Stages and ties name the workers of replica 0. The other replicas follow, each with as many workers."""
+
     stages: tuple[StagePlan, ...]
     edges: tuple[Edge, ...]
     ties: tuple[Tie, ...]
     schedule: str
     in_flight: int | None
     smallest_microbatch: int = 1
+    replicas: int = 1
+
+    @property
+    def stage_workers(self) -> tuple[int, ...]:
+        return tuple(stage.worker for stage in self.stages)
+
+    @property
+    def replica_size(self) -> int:
+        return max(self.stage_workers) + 1
 
     @property
     def workers(self) -> int:
-        return max(stage.worker for stage in self.stages) + 1
+        return self.replica_size * self.replicas
 
     @property
     def loss_worker(self) -> int:
         return self.stages[-1].worker
 
+    def team(self, worker: int) -> range:
+        """The workers of the same replica."""
+        first = worker - worker % self.replica_size
+        return range(first, first + self.replica_size)
+
+    def counterparts(self, worker: int) -> range:
+        """The workers that hold the same stages, one in each replica."""
+        return range(worker % self.replica_size, self.workers, self.replica_size)
+
+    def shares(self, microbatches: int) -> list[range]:
+        """Each replica's micro-batches. They keep their numbers, and so their dropout masks."""
+        size, larger = divmod(microbatches, self.replicas)
+        starts = [replica * size + min(replica, larger) for replica in range(self.replicas + 1)]
+        return list(itertools.starmap(range, itertools.pairwise(starts)))
+
+    def stages_of(self, worker: int) -> list[StagePlan]:
+        position = worker % self.replica_size
+        return [stage for stage in self.stages if stage.worker == position]
+
     def layers_of(self, worker: int) -> list[str]:
-        return [layer for stage in self.stages if stage.worker == worker for layer in stage.layers]
+        return [layer for stage in self.stages_of(worker) for layer in stage.layers]
 
     def values_leaving(self, worker: int) -> list[str]:
         return [name for edge in self.edges if self._ends(edge, worker) == (True, False) for name in edge.values]
@@ -62,15 +93,29 @@ class Plan:
     def values_arriving(self, worker: int) -> list[str]:
         return [name for edge in self.edges if self._ends(edge, worker) == (False, True) for name in edge.values]
 
+    def values_between(self, one: int, other: int) -> list[str]:
+        team = self.team(one)
+        ends = [{team[self.stages[stage].worker] for stage in (edge.source, edge.target)} for edge in self.edges]
+        return [name for edge, own in zip(self.edges, ends, strict=True) if own == {one, other} for name in edge.values]
+
     def _ends(self, edge: Edge, worker: int) -> tuple[bool, bool]:
         return self.stages[edge.source].worker == worker, self.stages[edge.target].worker == worker
 
     def links(self) -> list[tuple[int, int]]:
-        """The pairs of workers that talk, lower rank first. Worker 0 talks to all."""
-        pairs = {(0, worker) for worker in range(self.workers)}
-        pairs |= {(self.stages[edge.source].worker, self.stages[edge.target].worker) for edge in self.edges}
-        pairs |= {(tie.workers[0], other) for tie in self.ties for other in tie.workers}
+        """The pairs of workers that send each other messages, lower rank first. Worker 0 talks to all."""
+        size = self.replica_size
+        within = {(0, worker) for worker in range(size)}
+        within |= {(self.stages[edge.source].worker, self.stages[edge.target].worker) for edge in self.edges}
+        within |= {(tie.workers[0], other) for tie in self.ties for other in tie.workers}
+        pairs = {(first + one, first + other) for first in self.counterparts(0) for one, other in within}
+        pairs |= {(0, worker) for worker in range(self.workers)}
+        pairs |= {(self.loss_worker, other) for other in self.counterparts(self.loss_worker)}
         return sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]})
+
+    def connections(self) -> list[tuple[int, int]]:
+        """The links, and the pairs that collectives connect."""
+        groups = map(self.counterparts, range(self.replica_size))
+        return sorted({*self.links(), *(pair for group in groups for pair in itertools.combinations(group, 2))})
 
     def peers_of(self, worker: int) -> list[int]:
         return [sum(pair) - worker for pair in self.links() if worker in pair]

@@ -30,7 +30,7 @@ class StageMemory:
 class Planner:
     def __init__(self, spec: Spec, survey: Survey) -> None:
         self.spec, self.survey = spec, survey
-        self.microbatches = len(survey.microbatch_sizes)
+        self.microbatches = -(-len(survey.microbatch_sizes) // spec.partition.replicas)  # of the busiest replica
         self._number = {layer.name: number for number, layer in enumerate(survey.layers)}
         partition = spec.partition
         self.workers = partition.stage_workers
@@ -64,6 +64,7 @@ class Planner:
             schedule="gpipe" if survey.loss_needs_whole_batch else spec.schedule.kind,
             in_flight=spec.schedule.in_flight or far,
             smallest_microbatch=2 if any(layer.has_batch_norm for layer in survey.layers) else 1,
+            replicas=spec.partition.replicas,
         )
 
     def _ties(self, stages: Sequence[StagePlan]) -> tuple[Tie, ...]:
@@ -94,15 +95,20 @@ class Planner:
     def forecast(self, plan: Plan, machines: Machines) -> Forecast:
         actions = schedule(plan.schedule, self.workers, self.microbatches, plan.in_flight)
         in_lockstep = bool(plan.ties or self.spec.trainer.clip_norm)
-        return simulate(
-            actions, self.workers, self.stage_times(plan, machines), self.traffic(plan), machines.link, in_lockstep
-        )
+        times, traffic = self.stage_times(plan, machines), self.traffic(plan)
+        reducing = [self._reducing_seconds(plan, worker, machines) for worker in range(plan.replica_size)]
+        return simulate(actions, self.workers, times, traffic, machines.link, in_lockstep, reducing)
+
+    def _reducing_seconds(self, plan: Plan, worker: int, machines: Machines) -> float:
+        """A ring all-reduce of the worker's gradients, taken to overlap with nothing."""
+        size = sum(self.survey.layers[self._number[name]].trainable_bytes for name in plan.layers_of(worker))
+        speed = machines.link(0, plan.replica_size)
+        return 2 * (plan.replicas - 1) * (speed.latency + size / plan.replicas / speed.bytes_per_second)
 
     def memory(self, plan: Plan) -> list[StageMemory]:
         spec, survey = self.spec, self.survey
         training = spec.action in ("train", "plan")
-        workers = tuple(stage.worker for stage in plan.stages)
-        actions = schedule(plan.schedule, workers, self.microbatches, plan.in_flight)
+        actions = schedule(plan.schedule, plan.stage_workers, self.microbatches, plan.in_flight)
         memory = []
         for stage in plan.stages:
             layers = [survey.layers[self._number[name]] for name in stage.layers]
@@ -126,7 +132,7 @@ class Planner:
         return memory
 
     def worker_memory(self, plan: Plan) -> list[float]:
-        totals = [0.0] * plan.workers
+        totals = [0.0] * plan.replica_size
         for stage, own in zip(plan.stages, self.memory(plan), strict=True):
             totals[stage.worker] += own.total
         return totals
@@ -153,7 +159,7 @@ class Planner:
                 plan = self.plan(cuts)
                 needs = zip(self.worker_memory(plan), machines.memory, strict=False)
                 excess = sum(max(0.0, needed - room) for needed, room in needs)
-                scores[cuts] = not self._is_allowed(plan), excess, self.forecast(plan, machines).step_seconds
+                scores[cuts] = not self.allows(plan), excess, self.forecast(plan, machines).step_seconds
             return scores[cuts]
 
         places, count = range(1, len(self.survey.layers)), len(self.workers) - 1
@@ -170,7 +176,7 @@ class Planner:
         costs = [own.forward + own.backward + own.weights for own in machines.times_on(0)]
         return balance(costs, self.workers, [totals[worker % len(totals)] / totals[0] for worker in self.workers])
 
-    def _is_allowed(self, plan: Plan) -> bool:
+    def allows(self, plan: Plan) -> bool:
         values = self.survey.values
         if any(values[name].outline is None for edge in plan.edges for name in edge.values if name in values):
             return False

@@ -17,6 +17,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"
+# What else a worker spends a step on:
+UPDATE, DATA, WAIT, REDUCE = "update", "data", "wait", "reduce"
 ZERO_BUBBLE = "zero_bubble"
 
 

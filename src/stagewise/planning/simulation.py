@@ -65,12 +65,18 @@ def simulate(
     traffic: Sequence[Traffic],
     link: Callable[[int, int], LinkSpeed] = lambda *_: LinkSpeed(),
     in_lockstep: bool = False,
+    reducing: Sequence[float] = (),
 ) -> Forecast:
-    """`in_lockstep`: all workers meet before they update, as clipping and tied weights make them."""
+    """`in_lockstep`: all workers meet before they update, as clipping and tied weights make them.
+
+    `reducing` holds the seconds that each worker waits for the other replicas' gradients.
+    """
     player = _Player(workers, times, traffic, link, defers=any(action.kind == WEIGHTS for action in actions[0]))
     ends = []
     for _ in range(_STEPS):
         timeline = player.play(actions)
+        for worker, seconds in enumerate(reducing):
+            player.clocks[worker] += seconds
         if in_lockstep:
             player.clocks = [max(player.clocks)] * len(actions)
         for stage, worker in enumerate(workers):

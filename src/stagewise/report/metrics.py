@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 METRICS = "metrics.jsonl"
-
-
-def read_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:
-    return (record for record, _ in _records(run_dir / METRICS))
+_MOST_POINTS = 600
 
 
 def _records(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
@@ -48,17 +45,47 @@ class MetricsFile:
         self._stream.close()
 
 
-def totals(run_dir: Path) -> dict[str, Any]:
-    """The fields of a summary that follow from the metrics. Throughput leaves out the first step, which warms up."""
-    found: dict[str, Any] = {}
-    samples, seconds, steps = 0, 0.0, 0
-    for record in read_metrics(run_dir):
-        if "loss" in record:
-            steps += 1
-            if steps == 2:
-                samples, seconds = 0, 0.0
-            samples, seconds = samples + record["samples"], seconds + record["seconds"]
-            found.update(steps=record["step"], final_loss=record["loss"])
-        else:
-            found.update(val_loss=record["val_loss"], val_accuracy=record.get("val_accuracy"))
-    return {**found, "samples_per_second": round(samples / seconds, 2) if seconds else None}
+class Curve:
+    """A series of any length as at most `_MOST_POINTS` points, each for as many values as the one before."""
+
+    def __init__(self) -> None:
+        self._bins: list[list[float]] = []  # count, sum of steps, sum of values, lowest, highest
+        self._width = 1
+
+    def add(self, step: int, value: float) -> None:
+        if self._bins and (last := self._bins[-1])[0] < self._width:
+            last[:] = last[0] + 1, last[1] + step, last[2] + value, min(last[3], value), max(last[4], value)
+            return
+        if len(self._bins) == _MOST_POINTS:
+            self._width *= 2
+            self._bins = [
+                [a[0] + b[0], a[1] + b[1], a[2] + b[2], min(a[3], b[3]), max(a[4], b[4])]
+                for a, b in zip(self._bins[::2], self._bins[1::2], strict=True)
+            ]
+        self._bins.append([1, step, value, value, value])
+
+    @property
+    def points(self) -> list[tuple[float, float, float, float]]:
+        """Step, mean, lowest and highest."""
+        return [(steps / count, total / count, low, high) for count, steps, total, low, high in self._bins]
+
+
+class Digest:
+    """One pass over a run's metrics. `totals` are a summary's fields; throughput leaves out the first step."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.loss, self.val_loss = Curve(), Curve()
+        self.totals: dict[str, Any] = {}
+        samples, seconds, steps = 0, 0.0, 0
+        for record, _ in _records(run_dir / METRICS):
+            if "loss" in record:
+                steps += 1
+                if steps == 2:
+                    samples, seconds = 0, 0.0
+                samples, seconds = samples + record["samples"], seconds + record["seconds"]
+                self.totals.update(steps=record["step"], final_loss=record["loss"])
+                self.loss.add(record["step"], record["loss"])
+            else:
+                self.totals.update(val_loss=record["val_loss"], val_accuracy=record.get("val_accuracy"))
+                self.val_loss.add(record["step"], record["val_loss"])
+        self.totals["samples_per_second"] = round(samples / seconds, 2) if seconds else None

@@ -2,7 +2,6 @@
 
 import textwrap
 
-from stagewise.config.typed import show
 from stagewise.errors import in_bytes
 from stagewise.planning.costs import Machines
 from stagewise.planning.plan import Plan
@@ -17,11 +16,11 @@ def layer_range(layers: tuple[str, ...]) -> str:
     return layers[0] if len(layers) == 1 else f"{layers[0]} .. {layers[-1]}"
 
 
-def pinning_overrides(plan: Plan) -> str:
-    workers = [stage.worker for stage in plan.stages]
-    placement = f" partition.placement={show(workers)}" if workers != list(range(len(workers))) else ""
+def pinning_overrides(plan: Plan) -> list[str]:
+    workers = list(plan.stage_workers)
+    placement = [f"partition.placement=[{','.join(map(str, workers))}]"] if workers != list(range(len(workers))) else []
     cuts = [stage.layers[0] for stage in plan.stages[1:]]
-    return f"partition.cuts={show(cuts)}{placement}" if cuts else "partition=single"
+    return [f"partition.cuts=[{','.join(cuts)}]", *placement] if cuts else ["partition=single"]
 
 
 def prediction(planner: Planner, forecast: Forecast) -> str:
@@ -30,29 +29,30 @@ def prediction(planner: Planner, forecast: Forecast) -> str:
 
 
 def describe_plan(planner: Planner, plan: Plan, machines: Machines, basis: str) -> str:
-    layers = {layer.name: layer for layer in planner.survey.layers}
+    names = [layer.name for layer in planner.survey.layers]
     traffic, count, rows = planner.traffic(plan), planner.microbatches, []
     for stage, memory, times in zip(
         plan.stages, planner.memory(plan), planner.stage_times(plan, machines), strict=True
     ):
-        sizes = {name: size for layer in stage.layers for name, size in layers[layer].parameters.items()}
         seconds = (times.forward + times.backward + times.weights) * count + times.update
         sent = sum(own.forward_bytes for own in traffic if own.source == stage.index) * count
         cells = [
-            f"{sum(sizes.values()):,}",
+            f"{planner.survey.parameters_in(stage.layers):,}",
             in_bytes(memory.total),
             f"{seconds:.3g} s",
             in_bytes(sent) if sent else "-",
         ]
         rows.append([stage.index, stage.worker, layer_range(stage.layers), *cells])
     forecast = planner.forecast(plan, machines)
+    each = f" in each of {plan.replicas} replicas" * (plan.replicas > 1)
     return "\n".join(
         [
             table(("stage", "worker", "layers", "parameters", "memory", "time a step", "sends a step"), rows),
-            f"\n{plan.schedule}, {count} micro-batches (F forward, B backward, W weights; odd ones in lower case):",
+            f"\n{plan.schedule}, {count} micro-batches{each} "
+            "(F forward, B backward, W weights; odd ones in lower case):",
             _picture(forecast),
             f"\nPredicted: {prediction(planner, forecast)} ({basis}).",
-            textwrap.fill(f"The model can be cut before: {', '.join(list(layers)[1:])}", 120, break_long_words=False),
+            textwrap.fill(f"The model can be cut before: {', '.join(names[1:])}", 120, break_long_words=False),
         ]
     )
 

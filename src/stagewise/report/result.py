@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ class RunResult:
     samples_per_second: float | None = None
     restarts: int = 0
     workers: list[dict[str, Any]] = field(default_factory=list)
+    verdict: str | None = None  # what held it back, in plain words
+    suggestion: list[str] = field(default_factory=list)  # overrides that may make it faster
     resumed_from: str | None = None
     signal: str | None = None  # that interrupted it
     host_lost: bool = False  # it failed for want of a host, and starting its hosts again may cure that
@@ -38,6 +41,14 @@ class RunResult:
         """What a sweeper minimises: the last validation loss, else the last training loss."""
         loss = self.final_loss if self.val_loss is None else self.val_loss
         return float("inf") if loss is None or not self.ok else loss
+
+    @property
+    def peak_rss_mb(self) -> float | None:
+        return max((worker["peak_rss_mb"] for worker in self.workers), default=None)
+
+    @property
+    def idle_share(self) -> float | None:
+        return 1 - statistics.mean(worker["busy_fraction"] for worker in self.workers) if self.workers else None
 
     def write(self) -> None:
         fields = {key: value for key, value in dataclasses.asdict(self).items() if key not in ("run_dir", "elsewhere")}

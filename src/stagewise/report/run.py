@@ -2,24 +2,40 @@
 
 import contextlib
 import dataclasses
+import shlex
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from stagewise.config.schema import Spec
 from stagewise.errors import counted
+from stagewise.planning.plan import Plan
+from stagewise.planning.planner import Planner
 from stagewise.report import terminal
-from stagewise.report.metrics import MetricsFile, totals
+from stagewise.report.layout import Layout
+from stagewise.report.metrics import Digest, MetricsFile
+from stagewise.report.page import PAGE, RunPage
 from stagewise.report.result import SUMMARY, RunResult
+from stagewise.report.steps import TracedStep, TracedSteps
+from stagewise.report.trace import TRACE, write_trace
+from stagewise.report.usage import Usage
+from stagewise.report.verdict import judge
 from stagewise.storage.files import write_json
 
 
 class RunReport:
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, spec: Spec, command: Sequence[str]) -> None:
         self.run_dir = run_dir
         self._logs = run_dir / "logs"
         self._logs.mkdir(parents=True, exist_ok=True)
         (run_dir / SUMMARY).unlink(missing_ok=True)
         self.metrics = MetricsFile(run_dir)
+        self.figures: dict[int, dict[str, Any]] = {}  # each worker's latest
+        self._page = RunPage(spec=spec, command=command)
+        self._traced = TracedSteps()
+        self._warned: set[str] = set()
+        self._last_step = 0
         self._progress: terminal.ProgressView | None = None
 
     def note(self, text: str) -> None:
@@ -29,6 +45,15 @@ class RunReport:
     def warn(self, text: str) -> None:
         terminal.warn(text)
         self.record(f"warning: {text}")
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
+
+    def restarting(self, cause: str, warning: str) -> None:
+        self._page.restarts.append((self._last_step, cause))
+        self.warn(warning)
 
     def record(self, text: str) -> None:
         """For logs/run.log alone."""
@@ -44,31 +69,61 @@ class RunReport:
         ):  # a full disk is reported elsewhere
             stream.write(content)
 
+    def planned(self, planner: Planner, plan: Plan, workers: list[dict[str, Any]]) -> None:
+        self._page.spec, self._page.layout = planner.spec, Layout(planner, plan, workers)
+
     def workers_joined(self, workers: list[dict[str, Any]]) -> None:
+        self._traced.expect(len(workers))
         write_json(self.run_dir / "workers.json", workers)
 
     def training_began(self, total_steps: int | None) -> None:
         self._progress = self._progress or terminal.ProgressView(total_steps)
 
-    def step(self, event: dict[str, Any]) -> None:
-        self.metrics.add({key: event[key] for key in ("step", "loss", "lr", "samples", "seconds")})
+    def step(self, record: dict[str, Any]) -> None:
+        self.metrics.add(record)
+        self._last_step = record["step"]
         if self._progress:
-            self._progress.step(event["step"], event["loss"], event["samples"], event["seconds"])
+            self._progress.step(record["step"], record["loss"], record["samples"], record["seconds"])
 
-    def evaluation(self, event: dict[str, Any]) -> None:
-        self.metrics.add({key: event[key] for key in ("step", "val_loss", "val_accuracy") if key in event})
-        accuracy = f"  val_accuracy {event['val_accuracy']:.2%}" if "val_accuracy" in event else ""
-        self.note(f"step {event['step']}  val_loss {event['val_loss']:.4f}{accuracy}")
+    def evaluation(self, record: dict[str, Any]) -> None:
+        self.metrics.add(record)
+        accuracy = f"  val_accuracy {record['val_accuracy']:.2%}" if "val_accuracy" in record else ""
+        self.note(f"step {record['step']}  val_loss {record['val_loss']:.4f}{accuracy}")
+
+    def traced(self, rank: int, step: int, timeline: dict[str, Any], figures: dict[str, Any]) -> None:
+        self._traced.add(rank, step, timeline)
+        self.figures[rank] = figures
 
     def finish(self, result: RunResult, resume_command: str | None) -> RunResult:
         if self._progress:
             self._progress.close()
         self.metrics.close()
-        result = dataclasses.replace(result, **totals(self.run_dir))
+        digest, steps, page = Digest(self.run_dir), self._traced.aligned(), self._page
+        result = dataclasses.replace(result, **digest.totals)
+        result.workers = [{"rank": rank, **own} for rank, own in sorted(self.figures.items())]
+        if steps and page.layout:
+            self._add_timings(result, steps, page.layout)
+        if result.status == "failed" or (page.spec and page.spec.action == "train"):
+            self._write(PAGE, lambda: page.write(result, digest, resume_command))
+        self._write(SUMMARY, result.write)
+        self._show_ending(result, resume_command)
+        return result
+
+    def _add_timings(self, result: RunResult, steps: list[TracedStep], layout: Layout) -> None:
+        usage = self._page.usage = Usage(steps)
+        result.verdict, result.suggestion = judge(layout, usage)
+        for figures in result.workers:
+            if layout.devices_of(figures["rank"]) != "cpu":  # the process may wait while its GPU works
+                figures["busy_fraction"] = round(min(1.0, usage.computing(figures["rank"]) / usage.period), 4)
+        self._write(TRACE, lambda: write_trace(self.run_dir, steps, layout))
+
+    def _write(self, name: str, write: Callable[[], None]) -> None:
         try:
-            result.write()
+            write()
         except OSError as error:
-            terminal.warn(f"{self.run_dir / SUMMARY} cannot be written: {error.strerror}.")
+            terminal.warn(f"{self.run_dir / name} cannot be written: {error.strerror}.")
+
+    def _show_ending(self, result: RunResult, resume_command: str | None) -> None:
         if result.status == "failed":
             terminal.complain(result.error)
             self.record(f"error: {result.error}")
@@ -79,11 +134,12 @@ class RunReport:
                 f"Completed {counted(result.steps, 'step')} at {result.samples_per_second:,.1f} samples/s; "
                 f"final loss {result.final_loss:.4f}. Results are in {shown_path(self.run_dir)}"
             )
+            advice = f" {result.verdict} Try {shlex.join(result.suggestion)}" if result.suggestion else ""
+            self.note(f"Open {shown_path(self.run_dir / PAGE)} to see the run.{advice}")
         else:
             self.note(f"Completed. Results are in {shown_path(self.run_dir)}")
         if resume_command:
             self.note(f"To go on from the last checkpoint:\n  {resume_command}")
-        return result
 
 
 def shown_path(path: Path) -> str:

@@ -15,14 +15,13 @@ _COLUMNS = ("job", "overrides", "status", "final_loss", "val_loss", "samples_per
 @dataclass
 class SweepJob:
     number: int
-    overrides: str
+    overrides: list[str]
     result: RunResult
 
     def row(self) -> list[Any]:
         result = self.result
-        peak = max((worker["peak_rss_mb"] for worker in result.workers if worker["peak_rss_mb"]), default=None)
-        measured = [result.final_loss, result.val_loss, result.samples_per_second, peak]
-        return [self.number, self.overrides, result.status, *measured, result.error]
+        measured = [result.final_loss, result.val_loss, result.samples_per_second, result.peak_rss_mb]
+        return [self.number, " ".join(self.overrides), result.status, *measured, result.error]
 
 
 def write_sweep(directory: Path, jobs: list[SweepJob]) -> None:

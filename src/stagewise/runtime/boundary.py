@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from stagewise.transport.staging import to_device
 from stagewise.tree import flatten, unflatten
 
 _ANCHOR = torch.empty(0, requires_grad=True)
@@ -15,16 +16,15 @@ _ANCHOR = torch.empty(0, requires_grad=True)
 class Entry:
     """Values that come into a stage. After its backward pass, `gradients` has one for each tensor, or None."""
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: Any, device: torch.device) -> None:
         skeleton, tensors = flatten(values)
         self.gradients: list[Tensor | None] = [None] * len(tensors)
-        self._values = unflatten(
-            skeleton,
-            [
-                _Enter.apply(_ANCHOR, [tensor.detach()], self.gradients, index) if tensor.requires_grad else tensor
-                for index, tensor in enumerate(tensors)
-            ],
-        )
+        self._values = unflatten(skeleton, [self._admit(index, tensor, device) for index, tensor in enumerate(tensors)])
+
+    def _admit(self, index: int, tensor: Tensor, device: torch.device) -> Tensor:
+        if not tensor.requires_grad:
+            return to_device(tensor, device)
+        return _Enter.apply(_ANCHOR, [to_device(tensor.detach(), device)], self.gradients, index)
 
     def take(self) -> Any:
         values, self._values = self._values, None
@@ -51,8 +51,11 @@ class Exit:
     """Values that leave a stage. It holds their place in the graph, but not their memory."""
 
     def __init__(self, values: Any) -> None:
-        self._edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in flatten(values)[1]]
+        self._edges = [
+            (get_gradient_edge(tensor), tensor.device) if tensor.requires_grad else None
+            for tensor in flatten(values)[1]
+        ]
 
     def roots(self, gradients: Sequence[Tensor | None]) -> list[tuple[GradientEdge, Tensor]]:
         pairs = zip(self._edges, gradients, strict=True)
-        return [(edge, gradient) for edge, gradient in pairs if edge is not None and gradient is not None]
+        return [(end[0], to_device(gradient, end[1])) for end, gradient in pairs if end and gradient is not None]

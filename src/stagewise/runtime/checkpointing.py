@@ -12,8 +12,10 @@ from torch import Tensor
 from stagewise.errors import StagewiseError
 from stagewise.runtime.allocator import release_freed_memory
 from stagewise.runtime.control import Control
-from stagewise.runtime.pipeline import Pipeline, Ticket
+from stagewise.runtime.optimization import Optimization
+from stagewise.runtime.pipeline import Pipeline
 from stagewise.runtime.shelf import Shelf
+from stagewise.runtime.tickets import Ticket
 from stagewise.storage.checkpoints import OPTIMIZER, OPTIMIZER_SEPARATOR, WEIGHTS, file_name
 from stagewise.tree import flatten, unflatten
 
@@ -30,10 +32,11 @@ class Checkpointer:
 
     def restore(self, resumed: dict[str, Any] | None) -> None:
         self._pipeline.part.load(self._shelf.read)
-        self._pipeline.share_tied_values()
-        optimization = self._pipeline.optimization
-        if not (resumed and optimization):
+        self._pipeline.agree_on_weights()
+        if not (resumed and self._pipeline.update):
             return
+        optimization = self._pipeline.update.optimization
+        self._pipeline.update.scale.restore(resumed["loss_scale"])
         states: dict[str, dict[str, Any]] = {
             name: unflatten(skeleton, []) for name, skeleton in resumed["optimizer_values"].items()
         }
@@ -48,12 +51,14 @@ class Checkpointer:
     def save(self, ticket: Ticket, progress: dict[str, Any] | None = None) -> None:
         """`progress` is worker 0's. The coordinator completes the checkpoint once every worker has reported."""
         self.wait()
-        optimization = self._pipeline.optimization
-        assert optimization
+        update = self._pipeline.update
+        assert update
         report: dict[str, Any] = {"step": ticket["step"], "files": {}, "optimizer_values": {}}
         if progress:
-            report["progress"] = {**progress, "schedule_state": optimization.schedule_state()}
-        groups = list(self._groups(report["optimizer_values"]))
+            states = {"schedule_state": update.optimization.schedule_state(), "loss_scale": update.scale.state()}
+            report["progress"] = {**progress, **states}
+        is_copy = self._pipeline.replica > 0
+        groups = [] if is_copy else list(self._groups(update.optimization, report["optimizer_values"]))
         contents = ((name, _serialise(tensors)) for name, tensors in groups)
         size = sum(tensor.nbytes for _, tensors in groups for tensor in tensors.values())
         if ticket["last"] or size > _SNAPSHOT_SHARE * psutil.virtual_memory().available:
@@ -67,13 +72,14 @@ class Checkpointer:
         if self._writer:
             self._writer.join()
 
-    def _groups(self, plain_values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        part, optimization = self._pipeline.part, self._pipeline.optimization
-        assert optimization
+    def _groups(
+        self, optimization: Optimization, plain_values: dict[str, Any]
+    ) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        part = self._pipeline.part
         for layer in part.layers:
             moments = {}
             for name in optimization.parameters:
-                if part.homes.get(name) != layer or name in self._pipeline.borrowed:
+                if part.homes.get(name) != layer or name in self._pipeline.ties.borrowed:
                     continue
                 state = optimization.state_of(name)
                 tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
@@ -105,7 +111,7 @@ def _serialise(tensors: dict[str, Tensor]) -> bytes:
     seen: set[int] = set()
     separate = {}
     for name, tensor in tensors.items():
-        dense = tensor.to_dense().contiguous()
+        dense = tensor.to_dense().cpu().contiguous()
         separate[name] = dense.clone() if dense.untyped_storage().data_ptr() in seen else dense
         seen.add(dense.untyped_storage().data_ptr())
     return save(separate, metadata={"format": "pt"})

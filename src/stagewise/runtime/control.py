@@ -23,6 +23,7 @@ class Control:
         self.stop_requested = False
         self.waiting_for: int | None = None
         self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.checkpoints: queue.SimpleQueue[str] = queue.SimpleQueue()  # paths of those that are complete
         self._channel = SocketChannel(connected)
         self._sending = threading.Lock()
         self._numbers = itertools.count()
@@ -68,6 +69,8 @@ class Control:
             self._replies[message["request"]].put(message)
         elif message["kind"] == "stop":
             self.stop_requested = True
+        elif message["kind"] == "checkpointed":
+            self.checkpoints.put(message["path"])
         elif message["kind"] == "where":
             frame = sys._current_frames()[threading.main_thread().ident or 0]
             self.send("here", waiting_for=self.waiting_for, frames=user_frames(traceback.extract_stack(frame)))

@@ -6,7 +6,7 @@ functorch transforms, and gradients that a layer takes by itself.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -84,14 +84,21 @@ class Deferral(TorchFunctionMode):
         pending.gradients.append(gradient)
         self._bytes += input.nbytes + gradient.nbytes
 
-    def keep_within_bound(self) -> None:
-        if self._bytes > self._most_bytes:
-            self.catch_up()
+    def holds(self, parameter: Tensor) -> bool:
+        return any(id(parameter) in key for key in self._pending)
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes > self._most_bytes
 
     @torch.no_grad()
-    def catch_up(self) -> None:
-        while self._pending:
-            self._pending.popitem()[1].compute()
+    def catch_up(self, computed: Callable[[Tensor | None], None] = lambda _: None) -> None:
+        """In the order of a backward pass. `computed` is told each parameter."""
+        for key in list(self._pending):
+            pending = self._pending.pop(key)
+            pending.compute()
+            computed(pending.weight)
+            computed(pending.bias)
         self._bytes = 0
         self._without_gradient = [part for part in self._without_gradient if part.grad is None]  # these are our own
 

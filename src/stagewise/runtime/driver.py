@@ -1,5 +1,6 @@
 """Worker 0's loop: it reads the data and decides what all workers do next."""
 
+import itertools
 import math
 import time
 from collections import deque
@@ -7,14 +8,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from stagewise.data.feed import Feed
 from stagewise.data.loader import Loader
+from stagewise.data.microbatches import join
 from stagewise.errors import StagewiseError
+from stagewise.planning.schedule import DATA
+from stagewise.runtime.callbacks import Callbacks
 from stagewise.runtime.checkpointing import Checkpointer
 from stagewise.runtime.control import Control
 from stagewise.runtime.datasets import Datasets
-from stagewise.runtime.pipeline import Pipeline, Ticket
+from stagewise.runtime.pipeline import Pipeline
 from stagewise.runtime.predictions import PredictionWriter
+from stagewise.runtime.tickets import Ticket
+from stagewise.runtime.timeline import is_traced
+from stagewise.tree import map_tensors
 
 CHECKPOINT_SECONDS = 600
 _BATCHES_AHEAD = 2
@@ -29,13 +38,15 @@ class Driver:
         self,
         pipeline: Pipeline,
         checkpointer: Checkpointer,
+        callbacks: Callbacks,
         control: Control,
         datasets: Datasets,
         resumed: dict[str, Any] | None,
         run_dir: str,
     ) -> None:
         self._pipeline, self._checkpointer, self._control, self._datasets = pipeline, checkpointer, control, datasets
-        self._trainer = pipeline.spec.trainer
+        self._trainer, self._callbacks = pipeline.spec.trainer, callbacks
+        self._issue, self._timeline = pipeline.tickets.issue, pipeline.exchange.timeline
         self._run_dir = Path(run_dir)
         resumed = resumed or {}
         self._step: int = resumed.get("step", 0)
@@ -60,29 +71,15 @@ class Driver:
             stopped, error = True, str(why)
         if action == "train" and self._step:
             self._save(last=True)
-        self._pipeline.issue({"kind": "finish"})
+        self._issue({"kind": "finish"})
         return {"stopped": stopped, "error": error, "step": self._step, "loss": self._loss}
 
     def _train(self) -> None:
         self._pipeline.exchange.chores.append(self._read_ahead)
         self._evaluate_if_due()
-        while not self._is_last_step():
-            began = time.perf_counter()
-            if (batch := self._feed.take()) is None:
+        for number in itertools.count():
+            if self._is_last_step() or not self._take_step(is_traced(number, self._trainer.trace_every)):
                 break
-            self._step += 1
-            self._val_loss = None
-            ticket = self._pipeline.issue({"kind": "train", "step": self._step}, batch)
-            self._loss, rate = self._pipeline.train(ticket, batch.input)
-            if not math.isfinite(self._loss):
-                raise StagewiseError(
-                    f"the loss is {self._loss} at step {self._step}. Lower optimizer.lr, set trainer.clip_norm, "
-                    "or look for NaN and for batches whose targets are all ignored."
-                )
-            seconds = round(time.perf_counter() - began, 6)
-            self._control.send(
-                "step", step=self._step, loss=self._loss, lr=rate, samples=batch.samples, seconds=seconds
-            )
             is_best = self._evaluate_if_due()
             if self._is_last_step():
                 break
@@ -93,11 +90,39 @@ class Driver:
         if self._datasets.val and self._val_loss is None:
             self._evaluate(self._datasets.val)
 
+    def _take_step(self, traced: bool) -> bool:
+        """False if the data has run out."""
+        began = time.perf_counter()
+        if traced:
+            self._timeline.begin()
+        with self._timeline.aside(DATA):
+            batch = self._feed.take()
+        if batch is None:
+            return False
+        self._step += 1
+        self._val_loss = None
+        metrics = self._pipeline.train(self._issue({"kind": "train", "step": self._step, "traced": traced}, batch))
+        self._loss = metrics["loss"]
+        if not math.isfinite(self._loss):
+            in_fp16 = "use trainer.precision=bf16, " * (self._trainer.precision == "fp16")
+            raise StagewiseError(
+                f"the loss is {self._loss} at step {self._step}. Lower optimizer.lr, set trainer.clip_norm, {in_fp16}"
+                "or look for NaN and for batches whose targets are all ignored."
+            )
+        seconds = round(time.perf_counter() - began, 6)
+        record = {"step": self._step, **metrics, "samples": batch.samples, "seconds": seconds}
+        self._control.send("step", record=self._callbacks.step(record))
+        return True
+
     def _is_last_step(self) -> bool:
-        return self._trainer.steps is not None and self._step >= self._trainer.steps
+        return self._callbacks.stopped or (self._trainer.steps is not None and self._step >= self._trainer.steps)
 
     def _read_ahead(self) -> bool:
-        return not self._is_last_step() and self._feed.read_ahead()
+        if self._feed.has_read_ahead or self._is_last_step():
+            return False
+        with self._timeline.aside(DATA):
+            self._feed.read_ahead()
+        return True
 
     def _checkpoint_is_due(self, is_best: bool) -> bool:
         if self._trainer.checkpoint_every:
@@ -113,8 +138,9 @@ class Driver:
             "best_val_loss": self._best,
             "epoch": self._feed.epoch,
             "offset": self._feed.offset,
+            "callbacks": self._callbacks.state(),
         }
-        self._checkpointer.save(self._pipeline.issue({"kind": "save", "step": self._step, "last": last}), progress)
+        self._checkpointer.save(self._issue({"kind": "save", "step": self._step, "last": last}), progress)
         self._saved, self._saved_at = (self._step, self._val_loss), time.monotonic()
 
     def _evaluate_if_due(self) -> bool:
@@ -123,9 +149,9 @@ class Driver:
         if not (self._datasets.val and every and self._step and self._step % every == 0 and self._val_loss is None):
             return False
         self._evaluate(self._datasets.val)
-        optimization = self._pipeline.optimization
-        if self._val_loss is not None and optimization and optimization.follows_validation:
-            self._pipeline.observe(self._pipeline.issue({"kind": "observe", "val_loss": self._val_loss}))
+        update = self._pipeline.update
+        if self._val_loss is not None and update and update.optimization.follows_validation:
+            self._pipeline.observe(self._issue({"kind": "observe", "val_loss": self._val_loss}))
         return self._val_loss is not None and self._val_loss == self._best
 
     def _evaluate(self, loader: Loader) -> None:
@@ -133,12 +159,13 @@ class Driver:
         total = weights = 0.0
         right = counted = 0
         is_mean = False
-        for loss, weight, batch_right, batch_counted in self._infer("evaluate", loader):
+        for _, results in self._infer("evaluate", loader):
+            losses, (weight, *_), batch_right, batch_counted = zip(*results, strict=True)
             is_mean = weight is not None
             if weight != 0:
-                total += loss * (weight if is_mean else 1)
+                total += sum(losses) * (weight if is_mean else 1)
                 weights += weight or 0
-            right, counted = right + batch_right, counted + batch_counted
+            right, counted = right + sum(batch_right), counted + sum(batch_counted)
         val_loss = total / weights if weights else math.nan if is_mean else total
         if not math.isfinite(val_loss):
             raise _Stopped(
@@ -148,26 +175,28 @@ class Driver:
         self._val_loss = val_loss
         self._best = val_loss if self._best is None else min(self._best, val_loss)
         accuracy = {"val_accuracy": right / counted} if counted else {}
-        self._control.send("evaluation", step=self._step, val_loss=val_loss, **accuracy)
+        record = {"step": self._step, "val_loss": val_loss, **accuracy}
+        self._control.send("evaluation", record=self._callbacks.evaluation(record))
 
     def _predict(self) -> None:
         with PredictionWriter(self._run_dir, self._datasets.main.dataset) as writer:
-            for output in self._infer("predict", self._datasets.main):
-                writer.add(output)
+            for ticket, results in self._infer("predict", self._datasets.main):
+                outputs = [map_tensors(Tensor.cpu, output) for own in results for output in own]
+                writer.add(join(outputs, ticket["sizes"]))
         self._control.send("note", text=writer.summary())
 
-    def _infer(self, kind: str, loader: Loader) -> Iterator[Any]:
-        """Each batch's result, in order. Only a few batches are under way at a time."""
+    def _infer(self, kind: str, loader: Loader) -> Iterator[tuple[Ticket, list[Any]]]:
+        """Each batch's results, in order. Only a few batches are under way at a time."""
         waiting: deque[Ticket] = deque()
         number = -1
         for number, batch in enumerate(loader.batches()):
             if self._control.stop_requested:
                 raise _Stopped
-            waiting.append(self._pipeline.issue({"kind": kind, "step": number}, batch))
-            self._pipeline.infer(waiting[-1], batch.input)
+            waiting.append(self._issue({"kind": kind, "step": number}, batch))
+            self._pipeline.infer(waiting[-1])
             self._control.send("progress")
             if len(waiting) > _BATCHES_AHEAD:
-                yield self._pipeline.result(waiting.popleft())
+                yield waiting[0], self._pipeline.results(waiting.popleft())
         if number < 0:
             raise loader.empty()
-        yield from map(self._pipeline.result, waiting)
+        yield from zip(waiting, map(self._pipeline.results, waiting), strict=True)

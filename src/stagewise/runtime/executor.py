@@ -3,41 +3,48 @@
     input -> [stage 0] --values--> [stage 1] --values--> [stage 2] -> loss <- target
                        <-gradients-          <-gradients-
 
-Each gradient message also carries the micro-batch's share of the loss, so worker 0 learns it at no extra cost.
+The last gradient message of a step also carries the loss, so the first stage learns it at no extra cost.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stagewise.config.layers import INPUT
 from stagewise.errors import StagewiseError, listing
-from stagewise.planning.plan import Edge, Plan
+from stagewise.planning.plan import Edge
 from stagewise.planning.schedule import BACKWARD, FORWARD, WEIGHTS, Action
 from stagewise.runtime.boundary import Entry, Exit
 from stagewise.runtime.exchange import Exchange
+from stagewise.runtime.reducer import Reducer
 from stagewise.runtime.scoring import Scoring
 from stagewise.runtime.stage import Stage
+from stagewise.transport.staging import all_to_device
+
+
+@dataclass(frozen=True)
+class Work:
+    """One replica's share of a batch."""
+
+    label: str  # sets this batch's messages apart
+    seed_words: tuple[object, ...]
+    microbatches: range
+    inputs: list[Any]  # where the first stage is
+    scoring: Scoring | None  # where the last stage is; without it, that stage's results go to `Executor.outputs`
 
 
 class Executor:
     def __init__(
-        self,
-        plan: Plan,
-        stages: dict[int, Stage],
-        exchange: Exchange,
-        label: str,
-        seed_words: tuple[object, ...],
-        inputs: list[Any],
-        scoring: Scoring | None,
+        self, stages: dict[int, Stage], ranks: Sequence[int], exchange: Exchange, reducer: Reducer | None, work: Work
     ) -> None:
-        """`label` sets this batch's messages apart. Without `scoring`, the last stage's results go to `outputs`."""
+        """`ranks` has each stage's worker in this replica."""
         self.loss = 0.0
         self.outputs: list[Any] = []
-        self._plan, self._stages, self._exchange, self._label = plan, stages, exchange, label
-        self._seed_words, self._scoring = seed_words, scoring
-        self._inputs = dict(enumerate(inputs))
+        self._stages, self._ranks, self._exchange, self._reducer, self._work = stages, ranks, exchange, reducer, work
+        self._timeline = exchange.timeline
         self._open: dict[tuple[int, int], tuple[list[Entry], list[Exit]]] = {}
 
     def run(self, actions: Iterable[Action]) -> None:
@@ -45,57 +52,71 @@ class Executor:
             if stage.deferral:
                 stage.deferral.begin_step()
         handlers = {FORWARD: self._forward, BACKWARD: self._backward, WEIGHTS: self._weights}
-        for kind, index, microbatch in actions:
-            handlers[kind](self._stages[index], microbatch)
+        for kind, index, number in actions:
+            handlers[kind](self._stages[index], self._work.microbatches[number])
+            self._timeline.enter(None)
 
     def _forward(self, stage: Stage, microbatch: int) -> None:
-        values = {INPUT: self._inputs.pop(microbatch)} if stage.index == 0 else {}
-        entries = []
+        work, values, entries = self._work, {}, []
+        arrived = [self._receive(edge.source, edge, microbatch, ">") for edge in stage.incoming]
+        entering = functools.partial(self._timeline.enter, FORWARD, stage.index, microbatch)
+        entering()
+        if stage.index == 0:
+            values[INPUT] = all_to_device(work.inputs.pop(0), stage.device)
         for edge in stage.incoming:
-            entries.append(Entry(self._exchange.receive(self._worker(edge.source), self._key(edge, microbatch, ">"))))
+            entries.append(Entry(arrived.pop(0), stage.device))
             values.update(zip(edge.values, entries[-1].take(), strict=True))
-        stage.forward(values, (*self._seed_words, microbatch))
-        if stage.is_last and self._scoring:
+        stage.forward(values, (*work.seed_words, microbatch), entering)
+        if stage.is_last and work.scoring:
             with stage.precision():
-                self._scoring.add(microbatch, values[stage.output])
+                work.scoring.add(microbatch, values[stage.output])
         elif stage.is_last:
             self.outputs.append(values[stage.output])
+        entering()
         exits = [self._hand_on(edge, microbatch, [values[name] for name in edge.values]) for edge in stage.outgoing]
         if torch.is_grad_enabled():
             self._open[stage.index, microbatch] = entries, exits
 
     def _hand_on(self, edge: Edge, microbatch: int, values: list[Any]) -> Exit:
         try:
-            self._exchange.send(self._worker(edge.target), self._key(edge, microbatch, ">"), values, lossy=True)
+            self._send(edge.target, edge, microbatch, ">", values)
             return Exit(values)
         except StagewiseError as error:
             raise StagewiseError(f"the output of {listing(edge.values)} cannot cross the cut: {error}") from None
 
     def _backward(self, stage: Stage, microbatch: int) -> None:
         entries, exits = self._open.pop((stage.index, microbatch))
-        roots: list[Any] = []
-        share = 0.0
-        if stage.is_last and self._scoring:
-            roots += self._scoring.roots(microbatch)
-            share = self._scoring.shares[microbatch]
-        for edge, leaving in zip(stage.outgoing, exits, strict=True):
-            gradients, share = self._exchange.receive(self._worker(edge.target), self._key(edge, microbatch, "<"))
+        scoring, is_last = self._work.scoring if stage.is_last else None, microbatch == self._work.microbatches[-1]
+        arrived = [self._receive(edge.target, edge, microbatch, "<") for edge in stage.outgoing]
+        self._timeline.enter(BACKWARD, stage.index, microbatch)
+        roots: list[Any] = list(scoring.roots(microbatch)) if scoring else []
+        for leaving in exits:
+            gradients, self.loss = arrived.pop(0)
             roots += leaving.roots(gradients)
+        if is_last and self._reducer:
+            self._reducer.last_backward_begins(stage)
         stage.backward(roots)
+        if is_last and scoring:
+            self.loss = scoring.total()
         for edge, entry in zip(stage.incoming, entries, strict=True):
-            key = self._key(edge, microbatch, "<")
-            self._exchange.send(self._worker(edge.source), key, [entry.gradients, share], lossy=True)
-        if stage.index == 0:
-            self.loss += share
-        if stage.deferral:
-            stage.deferral.keep_within_bound()
+            self._send(edge.source, edge, microbatch, "<", [entry.gradients, self.loss])
+        if stage.deferral and stage.deferral.is_full:
+            self._weights(stage, microbatch)
 
-    def _weights(self, stage: Stage, _: int) -> None:
-        if stage.deferral:
+    def _weights(self, stage: Stage, microbatch: int) -> None:
+        if not stage.deferral:
+            return
+        self._timeline.enter(WEIGHTS, stage.index, microbatch)
+        if self._reducer and microbatch == self._work.microbatches[-1]:
+            stage.deferral.catch_up(functools.partial(self._reducer.complete, stage))
+        else:
             stage.deferral.catch_up()
 
-    def _worker(self, stage: int) -> int:
-        return self._plan.stages[stage].worker
+    def _send(self, stage: int, edge: Edge, microbatch: int, direction: str, value: Any) -> None:
+        self._exchange.send(self._ranks[stage], self._key(edge, microbatch, direction), value, lossy=True)
+
+    def _receive(self, stage: int, edge: Edge, microbatch: int, direction: str) -> Any:
+        return self._exchange.receive(self._ranks[stage], self._key(edge, microbatch, direction))
 
     def _key(self, edge: Edge, microbatch: int, direction: str) -> str:
-        return f"{self._label}/{microbatch}/{edge.source}{direction}{edge.target}"
+        return f"{self._work.label}/{microbatch}/{edge.source}{direction}{edge.target}"

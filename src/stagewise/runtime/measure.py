@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stagewise.planning.plan import Plan
+from stagewise.runtime.devices import look_around
 from stagewise.runtime.exchange import Exchange
 from stagewise.version import VERSION
 
@@ -58,9 +59,10 @@ def _measure(exchange: Exchange, peer: int) -> dict[str, float]:
     }
 
 
-def describe_host() -> dict[str, Any]:
-    gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+def describe_host(devices: list[str]) -> dict[str, Any]:
+    gpus = [f"{name} ({gpu.name})" for name, gpu in look_around().cuda.items()]
     return {
         "versions": f"stagewise {VERSION}, torch {torch.__version__}, Python {platform.python_version()}",
-        "devices": ", ".join([f"cpu ({torch.get_num_threads()} threads)", *gpus]),
+        "devices": ", ".join([f"cpu ({torch.get_num_threads()} threads)", *gpus])
+        + (f"; uses {', '.join(dict.fromkeys(devices))}" if gpus else ""),
     }

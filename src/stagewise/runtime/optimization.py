@@ -16,6 +16,7 @@ from stagewise.config.schema import Index, Node, Spec
 from stagewise.config.typed import convert
 from stagewise.errors import StagewiseError, suggest
 from stagewise.model.part import matches
+from stagewise.runtime.devices import is_out_of_memory
 from stagewise.tracebacks import describe_exception
 from stagewise.tree import flatten, tensors_in, unflatten
 
@@ -47,8 +48,8 @@ class Optimization:
     def follows_validation(self) -> bool:
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
-    def step(self, number: int) -> float:
-        """Takes step `number`, counted from 1, and returns the rate that it used."""
+    def step(self, number: int, skip: bool = False) -> float:
+        """Takes step `number`, counted from 1, and returns its rate. With `skip`, only the schedule moves on."""
         groups = self._optimizer.param_groups
         rates = [group["lr"] for group in groups]
         if number < self._warmup:
@@ -59,12 +60,14 @@ class Optimization:
             if parameter.grad is not None:  # fused kernels take only dense gradients, laid out like their parameters
                 parameter.grad = parameter.grad.to_dense().contiguous()
         try:
-            if self.parameters:
+            if self.parameters and not skip:
                 self._optimizer.step()
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
             self._advance_schedule(number)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise StagewiseError(f"the optimizer or lr_scheduler failed:\n{describe_exception(error)}") from error
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -83,10 +86,16 @@ class Optimization:
 
     def set_state(self, name: str, state: dict[str, Any]) -> None:
         parameter = self.parameters[name]
-        self._optimizer.state[parameter] = {
-            key: value.to(parameter.dtype) if _is_like(value, parameter) and key != "step" else value
-            for key, value in state.items()
-        }
+        # As torch's own load_state_dict has it: only fused and capturable optimizers count steps on the device.
+        counts_on_device = any(map(self._optimizer.defaults.get, ("fused", "capturable")))
+
+        def placed(key: str, value: Any) -> Any:
+            if not isinstance(value, Tensor) or (key == "step" and not counts_on_device):
+                return value
+            is_like = key != "step" and value.is_floating_point() and parameter.is_floating_point()
+            return value.to(parameter.device, parameter.dtype if is_like else value.dtype)
+
+        self._optimizer.state[parameter] = {key: placed(key, value) for key, value in state.items()}
 
     def schedule_state(self) -> Any:
         """As a skeleton for JSON; None if it holds more than plain values, and must be replayed instead."""
@@ -163,10 +172,6 @@ def _patterns(group: Node) -> tuple[str, ...]:
 
 def _without(node: Mapping[str, Any], *keys: str) -> Node:
     return {key: value for key, value in node.items() if key not in keys}
-
-
-def _is_like(value: Any, parameter: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and parameter.is_floating_point()
 
 
 def _with_counters(saved: Any, fresh: Any) -> Any:

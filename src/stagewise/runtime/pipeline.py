@@ -1,71 +1,67 @@
-"""One worker's share of the model, and what it does with each ticket.
+"""One worker's share of the model, and what it does with each ticket."""
 
-Worker 0 issues a numbered ticket for each piece of work (a step, a batch to evaluate, a checkpoint), and every
-worker carries out the same tickets in the same order.
-"""
-
-import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from stagewise.config.schema import Spec
-from stagewise.data.loader import Batch
-from stagewise.data.microbatches import join, microbatch_sizes, split
+from stagewise.model.blueprint import Target
 from stagewise.model.loss import Loss
 from stagewise.model.part import Part
 from stagewise.model.sources import open_blueprint
 from stagewise.planning.plan import Plan
-from stagewise.planning.schedule import FORWARD, schedule
+from stagewise.planning.schedule import FORWARD, REDUCE, UPDATE, schedule
+from stagewise.runtime.control import Control
+from stagewise.runtime.devices import peak_memory
 from stagewise.runtime.exchange import Exchange
-from stagewise.runtime.executor import Executor
-from stagewise.runtime.optimization import Optimization
-from stagewise.runtime.scoring import Scoring
+from stagewise.runtime.executor import Executor, Work
+from stagewise.runtime.reducer import Reducer
+from stagewise.runtime.replica_buffers import ReplicaBuffers
+from stagewise.runtime.scoring import Scoring, WholeBatchScoring
 from stagewise.runtime.stage import Stage
-
-Ticket = dict[str, Any]
+from stagewise.runtime.tickets import Ticket, Tickets
+from stagewise.runtime.ties import Ties
+from stagewise.runtime.update import Update
+from stagewise.transport.collective import Collective
 
 
 class Pipeline:
-    def __init__(self, spec: Spec, plan: Plan, exchange: Exchange) -> None:
+    def __init__(
+        self, spec: Spec, plan: Plan, devices: Sequence[torch.device], exchange: Exchange, control: Control
+    ) -> None:
         self.spec, self.plan, self.exchange, self.rank = spec, plan, exchange, exchange.rank
+        self.replica, self._position = divmod(self.rank, plan.replica_size)
+        self.tickets = Tickets(plan, spec.trainer.microbatches, exchange)
+        self._devices, self._control, team = devices, control, plan.team(self.rank)
+        self._ranks = [team[worker] for worker in plan.stage_workers]
+        placed = list(zip(plan.stages_of(self.rank), devices, strict=True))
         blueprint = open_blueprint(spec.model, spec.seed)
-        self.part = Part(blueprint, plan.layers_of(self.rank))
-        self.optimization = Optimization(spec, self.part.trainable) if spec.action == "train" else None
-        self._ties = [tie for tie in plan.ties if self.rank in tie.workers]
-        self.borrowed = {tie.name for tie in self._ties if tie.workers[0] != self.rank}
-        self._stages = {own.index: Stage(own, plan, self.part, spec) for own in plan.stages if own.worker == self.rank}
-        self._loss = Loss(spec.model, blueprint.restore_output) if self.rank == plan.loss_worker else None
-        self._number = 0
+        targets = {name: Target(device, spec.trainer.compile) for own, device in placed for name in own.layers}
+        self.part = Part(blueprint, targets)
+        self.ties = Ties(plan, self.part, exchange)
+        self._stages = {own.index: Stage(own, plan, self.part, spec, device) for own, device in placed}
+        self._loss = Loss(spec.model, devices[-1], blueprint.restore_output) if self.rank == self._ranks[-1] else None
+        self.update = Update(spec, self.part, self.ties, exchange, team) if spec.action == "train" else None
+        self._collective = Collective(exchange.link.site, plan.counterparts(self.rank)) if plan.replicas > 1 else None
+        self._reducer = self._buffers = None
+        if self._collective and self.update:
+            self._reducer = Reducer(self._stages.values(), self._collective, exchange, spec.backend.bucket_mb * 2**20)
+            self._buffers = ReplicaBuffers(self.part, self._collective, lambda text: control.send("warning", text=text))
         self._training: bool | None = None
+        self._began: tuple[float, float] | None = None
 
     @torch.no_grad()
-    def share_tied_values(self) -> None:
-        for tie in self._ties:
-            parameter, key = self.part.parameters[tie.name], f"initial/{tie.name}"
-            if tie.name in self.borrowed:
-                parameter.copy_(self.exchange.receive(tie.workers[0], key))
-            else:
-                for other in tie.workers[1:]:
-                    self.exchange.send(other, key, parameter)
-
-    def issue(self, ticket: Ticket, batch: Batch | None = None) -> Ticket:
-        """On worker 0. Only the worker that computes the loss gets the targets."""
-        self._number += 1
-        ticket = {**ticket, "number": self._number}
-        with_target = ticket
-        if batch:
-            ticket["sizes"] = microbatch_sizes(
-                batch.samples, self.spec.trainer.microbatches, self.plan.smallest_microbatch
-            )
-            with_target = {**ticket, "target": None if ticket["kind"] == "predict" else batch.target}
-        for worker in range(1, self.plan.workers):
-            self.exchange.send(worker, f"{self._number}", with_target if worker == self.plan.loss_worker else ticket)
-        return with_target
+    def agree_on_weights(self) -> None:
+        """Replicas have drawn the same weights, but machines of two kinds may have rounded them differently."""
+        for parameter in self.part.parameters.values() if self._collective else ():
+            assert self._collective
+            self._collective.copy_from_first(parameter.detach())
+        self.ties.share_values()
 
     def follow(self, save: Callable[[Ticket], None]) -> None:
-        """On the other workers."""
+        """On all workers but the first."""
         handlers: dict[str, Callable[[Ticket], object]] = {
             "train": self.train,
             "evaluate": self.infer,
@@ -73,76 +69,77 @@ class Pipeline:
             "observe": self.observe,
             "save": save,
         }
-        while True:
-            self._number += 1
-            ticket = self.exchange.receive(0, f"{self._number}")
-            if ticket["kind"] == "finish":
-                return
+        while (ticket := self.tickets.take())["kind"] != "finish":
             handlers[ticket["kind"]](ticket)
 
-    def train(self, ticket: Ticket, input: Any = None) -> tuple[float, float]:
-        """One optimizer step. Returns the loss, which only worker 0 knows, and the learning rate."""
-        assert self.optimization
-        executor, _ = self._execute(ticket, input, self.plan.schedule)
-        self._sum_tied_gradients(ticket["number"])
-        if self.spec.trainer.clip_norm:
-            self._clip(ticket["number"], self.spec.trainer.clip_norm)
-        return executor.loss, self.optimization.step(ticket["step"])
+    def train(self, ticket: Ticket) -> dict[str, float]:
+        """One optimizer step. Returns its metrics, of which only a first stage knows the loss."""
+        assert self.update
+        if self._buffers:
+            self._buffers.begin_step()
+        loss = self._execute(ticket, self.plan.schedule, self._scoring(ticket, self.update.scale.value)).loss
+        self.exchange.timeline.enter(UPDATE)
+        if self._reducer and self._buffers and self._collective:
+            loss = self._reducer.finish(loss)
+            self.exchange.wait(self._buffers.merge, REDUCE, self._collective.neighbour)
+        metrics = {"loss": loss, **self.update.apply(ticket["label"], ticket["step"])}
+        if traced := self.exchange.timeline.end():
+            self._control.send("traced", step=ticket["step"], timeline=traced, figures=self.figures())
+        return metrics
 
     @torch.no_grad()
-    def infer(self, ticket: Ticket, input: Any = None) -> None:
-        """Forward only. The scores or the outputs go to worker 0, which takes them with `result`."""
-        executor, scoring = self._execute(ticket, input, FORWARD)
-        key = f"{ticket['number']}/result"
+    def infer(self, ticket: Ticket) -> None:
+        """Forward only. The scores or the outputs go to worker 0, which takes them with `results`."""
+        scoring = None if ticket["kind"] == "predict" else self._scoring(ticket, None)
+        result = self._execute(ticket, FORWARD, scoring).outputs
         if scoring and self._loss:
-            is_sum = self._loss.reduction == "sum"
-            self.exchange.send(
-                0, key, [sum(scoring.shares), None if is_sum else scoring.weight, scoring.right, scoring.counted]
-            )
-        elif self._loss:
-            self.exchange.send(0, key, join(executor.outputs, ticket["sizes"]))
+            result = [scoring.total(), None if self._loss.reduction == "sum" else scoring.weight, *scoring.accuracy()]
+        if self._loss:
+            self.exchange.send(0, f"{ticket['label']}/result", result)
 
-    def result(self, ticket: Ticket) -> Any:
-        return self.exchange.receive(self.plan.loss_worker, f"{ticket['number']}/result")
+    def results(self, ticket: Ticket) -> list[Any]:
+        """One from each replica."""
+        ranks = self.plan.counterparts(self.plan.loss_worker)
+        return [self.exchange.receive(rank, f"{ticket['label']}/result") for rank in ranks]
 
     def observe(self, ticket: Ticket) -> None:
-        assert self.optimization
-        self.optimization.observe(ticket["val_loss"])
+        assert self.update
+        self.update.optimization.observe(ticket["val_loss"])
 
-    def _execute(self, ticket: Ticket, input: Any, kind: str) -> tuple[Executor, Scoring | None]:
-        sizes, training = ticket["sizes"], kind != FORWARD
-        if training != self._training:
+    def start_clock(self) -> None:
+        self._began = time.perf_counter(), self.exchange.seconds_waited
+
+    def figures(self) -> dict[str, Any]:
+        """Since `start_clock`."""
+        assert self._began
+        seconds, waited = time.perf_counter() - self._began[0], self.exchange.seconds_waited - self._began[1]
+        sent = dict(self.exchange.link.bytes_sent)
+        if self._collective:
+            sent[self._collective.neighbour] = sent.get(self._collective.neighbour, 0) + self._collective.bytes_sent
+        return {
+            **peak_memory(self._devices),
+            "bytes_sent": sum(sent.values()),
+            "bytes_sent_to": {str(peer): size for peer, size in sent.items()},
+            "busy_fraction": round(1 - waited / seconds, 4),
+        }
+
+    def _scoring(self, ticket: Ticket, scale: float | None) -> Scoring | None:
+        if not self._loss:
+            return None
+        basics = self._loss, ticket["target"], ticket["sizes"], scale
+        if not self._loss.needs_whole_batch:
+            return Scoring(*basics)
+        shares = dict(zip(self.plan.counterparts(self.rank), self.plan.shares(len(ticket["sizes"])), strict=True))
+        return WholeBatchScoring(*basics, self.exchange, ticket["label"], shares)
+
+    def _execute(self, ticket: Ticket, kind: str, scoring: Scoring | None) -> Executor:
+        if (training := kind != FORWARD) != self._training:
             self.part.train(training)
             self._training = training
-        scoring = None
-        if self._loss and ticket["kind"] != "predict":
-            scoring = Scoring(self._loss, ticket["target"], sizes, count_accuracy=not training)
-        executor = Executor(
-            self.plan,
-            self._stages,
-            self.exchange,
-            label=str(ticket["number"]),
-            seed_words=(self.spec.seed, ticket["kind"], ticket["step"]),
-            inputs=split(input, sizes) if self.rank == 0 else [],
-            scoring=scoring,
-        )
-        workers = tuple(stage.worker for stage in self.plan.stages)
-        executor.run(schedule(kind, workers, len(sizes), self.plan.in_flight)[self.rank])
-        return executor, scoring
-
-    def _sum_tied_gradients(self, number: int) -> None:
-        for tie in self._ties:
-            parameter = self.part.parameters[tie.name]
-            if parameter.requires_grad:
-                own = None if parameter.grad is None else parameter.grad.to_dense()
-                parameter.grad = self.exchange.total(f"{number}/tie/{tie.name}", tie.workers, own)
-
-    def _clip(self, number: int, limit: float) -> None:
-        gradients = {name: part.grad for name, part in self.part.parameters.items() if part.grad is not None}
-        owned = [gradient for name, gradient in gradients.items() if name not in self.borrowed]
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in owned]
-        squares = sum(torch.linalg.vector_norm(gradient).item() ** 2 for gradient in dense)
-        norm = math.sqrt(self.exchange.total(f"{number}/norm", range(self.plan.workers), squares))
-        if (factor := limit / (norm + 1e-6)) < 1:  # as torch.nn.utils.clip_grad_norm_ has it
-            for gradient in gradients.values():
-                gradient.mul_(factor)
+        share = self.plan.shares(len(ticket["sizes"]))[self.replica]
+        seed_words = self.spec.seed, ticket["kind"], ticket["step"]
+        work = Work(ticket["label"], seed_words, share, ticket.get("inputs", []), scoring)
+        executor = Executor(self._stages, self._ranks, self.exchange, self._reducer, work)
+        if share:  # a short last batch may leave a replica none
+            executor.run(schedule(kind, self.plan.stage_workers, len(share), self.plan.in_flight)[self._position])
+        return executor

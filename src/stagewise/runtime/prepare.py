@@ -37,6 +37,10 @@ def prepare(spec: Spec, datasets: Datasets, known_facts: dict[str, Any]) -> dict
     batch = datasets.sample()
     if spec.trainer.steps is None and spec.trainer.epochs is None:
         spec = dataclasses.replace(spec, trainer=dataclasses.replace(spec.trainer, steps=DEFAULT_STEPS))
+    if spec.trainer.microbatches < spec.partition.replicas:
+        spec = dataclasses.replace(
+            spec, trainer=dataclasses.replace(spec.trainer, microbatches=spec.partition.replicas)
+        )
     total_steps = _total_steps(spec, datasets.main.batches_per_epoch)
     facts = DataFacts(datasets.main, batch, known_facts)
     spec = fill_facts(spec, lambda name, key, optional: _look_up(spec, facts, total_steps, name, key, optional))
@@ -145,6 +149,11 @@ def _remarks(spec: Spec, survey: Survey, loss: Loss) -> tuple[list[str], list[st
         warnings.append(
             f"BatchNorm (first in '{first}') takes its statistics from each micro-batch, so results differ from "
             "whole-batch training. trainer.microbatches=1 matches it; GroupNorm and LayerNorm are not affected."
+        )
+    if spec.trainer.microbatches % (replicas := spec.partition.replicas):
+        notes.append(
+            f"{replicas} replicas share {spec.trainer.microbatches} micro-batches unevenly. "
+            f"trainer.microbatches={-(-spec.trainer.microbatches // replicas) * replicas} would be faster."
         )
     if loss.needs_whole_batch and spec.model.reduction == "auto":
         notes.append(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import statistics
-import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,24 +11,29 @@ import torch
 
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
-from stagewise.model.blueprint import Blueprint
+from stagewise.model.blueprint import CPU, Blueprint, Target
 from stagewise.model.loss import Loss
 from stagewise.model.outline import counting_saved, stand_in
 from stagewise.model.part import Part
 from stagewise.model.sources import open_blueprint
 from stagewise.planning.costs import Survey
 from stagewise.planning.plan import Layer, Plan, StagePlan
+from stagewise.planning.schedule import BACKWARD, FORWARD, UPDATE, WEIGHTS
 from stagewise.planning.simulation import Times
 from stagewise.runtime.boundary import Entry, Exit
 from stagewise.runtime.optimization import Optimization
 from stagewise.runtime.stage import Stage
+from stagewise.runtime.stopwatch import Stopwatch
+from stagewise.transport.staging import all_to_device
 from stagewise.tree import flatten, tensors_in
 
 _MOST_MICROBATCHES = 8
 _ROUNDS = 3  # after one that warms up
 
 
-def profile_layers(spec: Spec, survey: Survey, plan: Plan, tick: Callable[[], None]) -> list[dict[str, Any] | None]:
+def profile_layers(
+    spec: Spec, survey: Survey, plan: Plan, device: torch.device, tick: Callable[[], None]
+) -> list[dict[str, Any] | None]:
     """None for a layer that cannot be tried here. The run itself starts in fresh processes afterwards."""
     blueprint = open_blueprint(spec.model, spec.seed)
     profiles = []
@@ -37,7 +42,7 @@ def profile_layers(spec: Spec, survey: Survey, plan: Plan, tick: Callable[[], No
         outlines = [survey.values[name].outline if name in survey.values else None for name in layer.inputs]
         if None not in outlines:
             try:
-                profile = _Trial(spec, survey, plan, blueprint, layer).measure()
+                profile = _Trial(spec, survey, plan, blueprint, layer, device).measure()
             except StagewiseError as error:
                 print(f"layer '{layer.name}' was not measured: {error}")
         profiles.append(profile)
@@ -46,14 +51,17 @@ def profile_layers(spec: Spec, survey: Survey, plan: Plan, tick: Callable[[], No
 
 
 class _Trial:
-    def __init__(self, spec: Spec, survey: Survey, plan: Plan, blueprint: Blueprint, layer: Layer) -> None:
-        self._survey, self._layer = survey, layer
-        self._part = Part(blueprint, [layer.name])
+    def __init__(
+        self, spec: Spec, survey: Survey, plan: Plan, blueprint: Blueprint, layer: Layer, device: torch.device
+    ) -> None:
+        self._survey, self._layer, self._device = survey, layer, device
+        self._part = Part(blueprint, {layer.name: Target(device)})
         self._part.train(True)
         alone = StagePlan(0, 0, (layer.name,))
-        self._stage = Stage(alone, dataclasses.replace(plan, stages=(alone,), edges=()), self._part, spec)
+        self._stage = Stage(alone, dataclasses.replace(plan, stages=(alone,), edges=()), self._part, spec, device)
         self._optimization = Optimization(dataclasses.replace(spec, lr_scheduler={}), self._part.trainable)
-        self._loss = Loss(spec.model) if layer == survey.graph[-1] and survey.labels.outline else None
+        self._loss = Loss(spec.model, device) if layer == survey.graph[-1] and survey.labels.outline else None
+        self._target = all_to_device(stand_in(survey.labels.outline), device) if self._loss else None
 
     def measure(self) -> dict[str, Any]:
         with counting_saved(self._part.layers[self._layer.name].module) as saved:
@@ -65,42 +73,45 @@ class _Trial:
         }
 
     def _inputs(self) -> dict[str, Any]:
-        return Entry({name: stand_in(self._survey.values[name].outline) for name in self._layer.inputs}).take()
+        values = {name: stand_in(self._survey.values[name].outline) for name in self._layer.inputs}
+        return Entry(values, self._device).take()
 
     def _forward(self, values: dict[str, Any]) -> Any:
         self._stage.forward(values, ())
         outputs = [values[name] for name in self._layer.outputs]
         if self._loss:
             with contextlib.suppress(StagewiseError), self._stage.precision():
-                return self._loss(outputs[0], stand_in(self._survey.labels.outline))
+                return self._loss(outputs[0], self._target)
         return tensors_in(outputs)
 
     def _step(self) -> Times:
         count = min(len(self._survey.microbatch_sizes), _MOST_MICROBATCHES)
-        forward = backward = 0.0
-        for _ in range(count):
-            values = self._inputs()
-            began = time.perf_counter()
-            outputs = self._forward(values)
-            forward += time.perf_counter() - began
+        inputs = [self._inputs() for _ in range(count)]
+        stopwatch = Stopwatch([self._device])
+        while inputs:
+            stopwatch.enter(FORWARD)
+            outputs = self._forward(inputs.pop())
+            stopwatch.enter(None)
             roots = Exit(outputs).roots([torch.ones_like(tensor) for tensor in flatten(outputs)[1]])
-            began = time.perf_counter()
+            stopwatch.enter(BACKWARD)
             self._stage.backward(roots)
-            backward += time.perf_counter() - began
-        began = time.perf_counter()
+        stopwatch.enter(WEIGHTS)
         if self._stage.deferral:
             self._stage.deferral.catch_up()
-        weights = time.perf_counter() - began
+        stopwatch.enter(UPDATE)
         self._optimization.step(1)
-        return Times(forward / count, backward / count, weights / count, time.perf_counter() - began - weights)
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for kind, start, end in stopwatch.stop():
+            seconds[kind] += end - start
+        return Times(seconds[FORWARD] / count, seconds[BACKWARD] / count, seconds[WEIGHTS] / count, seconds[UPDATE])
 
 
-def flops_per_second() -> float:
+def flops_per_second(device: torch.device = CPU) -> float:
     """What a matrix product of a typical size reaches here, less the share that real layers lose."""
-    left, right = torch.rand(256, 512), torch.rand(512, 512)
-    seconds = []
+    rows, width = (256, 512) if device == CPU else (2048, 2048)
+    left, right = torch.rand(rows, width, device=device), torch.rand(width, width, device=device)
+    stopwatch = Stopwatch([device])
     for _ in range(7):
-        began = time.perf_counter()
+        stopwatch.enter(FORWARD)
         left @ right
-        seconds.append(time.perf_counter() - began)
-    return 0.85 * 2 * 256 * 512 * 512 / statistics.median(seconds)
+    return 0.85 * 2 * rows * width * width / statistics.median(end - start for _, start, end in stopwatch.stop())

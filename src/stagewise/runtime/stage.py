@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stagewise.model.part import Part
 from stagewise.planning.plan import Plan, StagePlan
 from stagewise.planning.schedule import ZERO_BUBBLE
 from stagewise.runtime.deferral import Deferral
+from stagewise.runtime.devices import is_out_of_memory
 from stagewise.runtime.recompute import call_recomputing
 from stagewise.seeding import reseed
 from stagewise.tracebacks import describe_exception
@@ -23,37 +24,42 @@ from stagewise.tree import describe
 # Seeding costs as much as a small layer does, and these draw no random numbers.
 _NEVER_RANDOM = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.ReLU, nn.GELU, nn.Tanh, nn.Flatten, nn.Identity)
 _CONTAINERS = (nn.Module, nn.ModuleList, nn.Sequential)
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stage:
-    def __init__(self, own: StagePlan, plan: Plan, part: Part, spec: Spec) -> None:
-        self.index = own.index
+    def __init__(self, own: StagePlan, plan: Plan, part: Part, spec: Spec, device: torch.device) -> None:
+        self.index, self.device = own.index, device
         self.is_last = own.index == len(plan.stages) - 1
         self.incoming = [edge for edge in plan.edges if edge.target == own.index]
         self.outgoing = [edge for edge in plan.edges if edge.source == own.index]
         self._layers = [part.layers[name] for name in own.layers]
         self.output = self._layers[-1].layer.outputs[-1]
         self._random = {built.layer.name for built in self._layers if _may_be_random(built)}
-        self._recompute, self._use_bf16 = spec.schedule.recompute, spec.trainer.precision == "bf16"
+        self._recompute, self._autocast = spec.schedule.recompute, _AUTOCAST.get(spec.trainer.precision)
         kept = {name for edge in self.outgoing for name in edge.values}
         last_reader = {name: built.layer.name for built in self._layers for name in built.layer.inputs}
         self._spent = {
             built.layer.name: {name for name in built.layer.inputs if last_reader[name] == built.layer.name} - kept
             for built in self._layers
         }
-        trained = [each for built in self._layers for each in built.module.parameters() if each.requires_grad]
-        defers = plan.schedule == ZERO_BUBBLE and not (self._recompute or self._use_bf16) and Deferral.may_help(trained)
-        self.deferral = Deferral(trained, spec.schedule.defer_mb * 2**20) if defers else None
+        self.trained = [each for built in self._layers for each in built.module.parameters() if each.requires_grad]
+        is_eager = not (self._recompute or self._autocast or spec.trainer.compile)
+        defers = plan.schedule == ZERO_BUBBLE and is_eager and Deferral.may_help(self.trained)
+        self.deferral = Deferral(self.trained, spec.schedule.defer_mb * 2**20) if defers else None
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast("cpu", torch.bfloat16) if self._use_bf16 else contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._autocast) if self._autocast else contextlib.nullcontext()
 
-    def forward(self, values: dict[str, Any], seed_words: tuple[object, ...]) -> None:
-        """Adds the layers' outputs to `values`, and drops each value after its last use."""
+    def forward(
+        self, values: dict[str, Any], seed_words: tuple[object, ...], entering: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """Adds the layers' outputs to `values`, and drops each after its last use. `entering` is told each layer."""
         training = torch.is_grad_enabled()
         with self.precision(), self.deferral if self.deferral and training else contextlib.nullcontext():
             for built in self._layers:
                 layer = built.layer
+                entering(layer.name)
                 inputs = [values[name] for name in layer.inputs]
                 try:
                     if self._recompute and training:
@@ -63,7 +69,7 @@ class Stage:
                     else:
                         outputs = self._call(built, seed_words, inputs)
                 except Exception as error:
-                    raise _failure(
+                    raise self._failure(
                         f"layer '{layer.name}' failed on input {listing(map(describe, inputs))}", error
                     ) from error
                 values.update(zip(layer.outputs, outputs, strict=True))
@@ -72,7 +78,7 @@ class Stage:
 
     def _call(self, built: BuiltLayer, seed_words: tuple[object, ...], inputs: Sequence[Any]) -> Sequence[Any]:
         if built.layer.name in self._random:
-            reseed(*seed_words, built.layer.name)
+            reseed(*seed_words, built.layer.name, device=self.device)
         return built.call(*inputs)
 
     def backward(self, roots: Sequence[tuple[Any, torch.Tensor | None]]) -> None:
@@ -83,16 +89,18 @@ class Stage:
                 torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
         except Exception as error:
             names = listing(built.layer.name for built in self._layers)
-            raise _failure(f"the backward pass failed in one of the layers {names}", error) from error
+            raise self._failure(f"the backward pass failed in one of the layers {names}", error) from error
+
+    def _failure(self, what: str, error: Exception) -> StagewiseError:
+        advice = ""
+        if is_out_of_memory(error):
+            advice = f"\nStage {self.index} is out of memory on {self.device}. {MEMORY_ADVICE}"
+        elif isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            advice = "\ntorch.compile failed. On the CPU it needs a C++ compiler; trainer.compile=false does without."
+        return StagewiseError(f"{what}:\n{describe_exception(error)}{advice}")
 
 
 def _may_be_random(built: BuiltLayer) -> bool:
     modules = list(built.module.modules())
     plain = all(type(module) in _NEVER_RANDOM + _CONTAINERS and not module._forward_hooks for module in modules)
     return not (plain and built.runs_only_its_modules)
-
-
-def _failure(what: str, error: Exception) -> StagewiseError:
-    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-    advice = f"\nThis worker is out of memory. {MEMORY_ADVICE}" if out_of_memory else ""
-    return StagewiseError(f"{what}:\n{describe_exception(error)}{advice}")

@@ -18,6 +18,7 @@ from stagewise.config.schema import ModelSpec, Spec
 from stagewise.config.typed import convert
 from stagewise.data.facts import DataFacts
 from stagewise.huggingface.pretrained import adopt
+from stagewise.model.blueprint import PLAIN
 from stagewise.model.part import Part, parameter_names
 from stagewise.model.sources import open_blueprint
 from stagewise.runtime.datasets import Datasets
@@ -52,7 +53,7 @@ def _assemble(
     spec: ModelSpec, seed: int, found: dict[str, Stored], weights: Weights | None, partial: bool
 ) -> nn.Module:
     blueprint = open_blueprint(dataclasses.replace(spec, tracing=None), seed)
-    part = Part(blueprint, [layer.name for layer in blueprint.layers])
+    part = Part(blueprint, {layer.name: PLAIN for layer in blueprint.layers})
     if weights:
         shapes = {name: list(tensor.shape) for layer in part.layers for name, tensor in part.state_of(layer).items()}
         canonical = {

@@ -4,12 +4,14 @@
 
 All is little-endian, and arrays are in row-major order. The header is
 `[key, skeleton, [[dtype, shape, requires_grad, compression], ...]]`, with the skeleton of `stagewise.tree`.
+A tensor with the compression "aside" has no array here: the backend carries it from GPU to GPU.
 """
 
 import json
 import math
 import struct
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,8 @@ MAX_HEADER_BYTES = 4 << 20
 MAX_AXES = 25
 _PREFIX = struct.Struct("<2sHIQ")
 _ALIGNMENT = 64
+_ASIDE = "aside"
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
     for names in (
@@ -51,21 +55,30 @@ class _Entry(NamedTuple):
     compression: str
 
 
-def encode(key: str, value: Any, compress: str = "none") -> Bytes:
-    """Copies the tensors, so the caller may change them afterwards, and a view never sends its whole storage."""
+def check_sendable(tensor: torch.Tensor) -> None:
+    if dtype_name(tensor.dtype) not in _DTYPES or tensor.layout != torch.strided or tensor.dim() > MAX_AXES:
+        raise StagewiseError(
+            f"a tensor of {tensor.dtype}, {tensor.layout} and {tensor.dim()} axes cannot pass between workers. "
+            "Make it a dense tensor of an ordinary type, or cut elsewhere."
+        )
+
+
+def encode(
+    key: str, value: Any, compress: str = "none", set_aside: Callable[[torch.Tensor], bool] = lambda _: False
+) -> Bytes:
+    """Copies the tensors, so the caller may change them afterwards, and a view never sends its whole storage.
+
+    `set_aside` is offered each tensor in turn, and says whether it has taken it.
+    """
     skeleton, tensors = flatten(value)
     entries, arrays = [], []
     for tensor in tensors:
-        if dtype_name(tensor.dtype) not in _DTYPES or tensor.layout != torch.strided or tensor.dim() > MAX_AXES:
-            raise StagewiseError(
-                f"a tensor of {tensor.dtype}, {tensor.layout} and {tensor.dim()} axes cannot pass between workers. "
-                "Make it a dense tensor of an ordinary type, or cut elsewhere."
-            )
+        check_sendable(tensor)
         plain = tensor.detach()
-        method = compression.method_for(plain, compress)
+        method = _ASIDE if set_aside(plain) else compression.method_for(plain, compress)
         entries.append(_Entry(dtype_name(tensor.dtype), list(tensor.shape), tensor.requires_grad, method))
-        arrays += compression.compress(plain, method)
-    header = json.dumps([key, skeleton, entries], separators=(",", ":")).encode()
+        arrays += [] if method == _ASIDE else compression.compress(plain, method)
+    header = _to_json([key, skeleton, entries]).encode()
     starts, size = _place(len(header), [array.nbytes for array in arrays])
     if len(header) > MAX_HEADER_BYTES or size > MAX_MESSAGE_BYTES:
         raise StagewiseError(
@@ -83,25 +96,33 @@ def encode(key: str, value: Any, compress: str = "none") -> Bytes:
     return message
 
 
-def decode(message: Bytes) -> tuple[str, Any]:
+def decode(message: Bytes, aside: Sequence[torch.Tensor] = ()) -> tuple[str, Any]:
     """The tensors share the message's memory. All sizes are checked against it before any is made."""
     try:
         key, skeleton, entries, header_bytes = _read_header(message)
         layouts = [
-            compression.layout(entry.compression, _DTYPES[entry.dtype], math.prod(entry.shape)) for entry in entries
+            []
+            if entry.compression == _ASIDE
+            else compression.layout(entry.compression, _DTYPES[entry.dtype], math.prod(entry.shape))
+            for entry in entries
         ]
         starts, size = _place(header_bytes, [dtype.itemsize * count for parts in layouts for dtype, count in parts])
         if size != len(message):
             raise ValueError(f"it has {len(message)} bytes but describes {size}")
-        remaining = iter(starts)
+        remaining, carried = iter(starts), list(aside)
         tensors = []
         for entry, parts in zip(entries, layouts, strict=True):
             arrays = [_array(message, next(remaining), dtype, count) for dtype, count in parts]
-            flat = compression.expand(arrays, entry.compression, _DTYPES[entry.dtype])
+            flat = compression.expand(arrays, entry.compression, _DTYPES[entry.dtype]) if parts else carried.pop(0)
             tensors.append(flat.view(entry.shape).detach().requires_grad_(entry.requires_grad))
         return key, unflatten(skeleton, tensors)
     except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
         raise MalformedMessage(f"a malformed message arrived: {str(error)[:200]}") from None
+
+
+def set_aside_in(message: Bytes) -> list[tuple[torch.dtype, list[int]]]:
+    """The type and shape of each tensor that travels beside the message, in order."""
+    return [(_DTYPES[entry.dtype], entry.shape) for entry in _read_header(message)[2] if entry.compression == _ASIDE]
 
 
 def announced_length(start: Bytes) -> int:
@@ -133,7 +154,7 @@ def _is_sound(entry: _Entry) -> bool:
         and math.prod(max(size, 1) for size in entry.shape) <= MAX_MESSAGE_BYTES
         and type(entry.requires_grad) is bool
         and (not entry.requires_grad or dtype.is_floating_point or dtype.is_complex)
-        and entry.compression in (("none", "bf16", "int8") if dtype.is_floating_point else ("none",))
+        and entry.compression in ("none", _ASIDE, *(("bf16", "int8") if dtype.is_floating_point else ()))
     )
 
 

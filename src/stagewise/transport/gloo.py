@@ -4,19 +4,19 @@ Gloo sends only once the receiver has offered a buffer, so announcing a size fir
 buffer is always on offer. Most messages fit it; of a longer one it takes the start, which tells how much follows.
 """
 
+import functools
 import queue
-from datetime import timedelta
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
 from stagewise.transport.codec import Bytes, announced_length
+from stagewise.transport.groups import gloo_group
 from stagewise.transport.link import Link, Site
-from stagewise.transport.store import BoardStore
 
-_NEVER = timedelta(days=3650)  # stagewise keeps its own deadlines
 _OFFERED_BYTES = 1 << 20
 _START, _REST = 0, 1
 
@@ -28,22 +28,20 @@ def connect(site: Site) -> Link:
 class GlooLink(Link):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        store = BoardStore(site.board)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=site.address)]
-        options._timeout = _NEVER
-        options._threads = 1
-        self._pairs: dict[int, _Pair] = {}
         # All workers go through their links in one global order, so that none waits in a circle.
-        for peer in sorted(site.peers):
-            low, high = sorted((site.rank, peer))
-            group = gloo(dist.PrefixStore(f"{low}-{high}", store), int(site.rank == high), 2, options)
-            self._pairs[peer] = pair = _Pair(group, int(peer == high))
-            self._keep_receiving(peer, pair.read)
+        self._pairs = {peer: self._connect(peer) for peer in sorted(site.peers)}
+        for peer, pair in self._pairs.items():
+            self._keep_doing(peer, functools.partial(self._receive_next, peer))
             self._keep_doing(peer, pair.release_sent)
 
-    def _transmit(self, peer: int, message: Bytes) -> None:
+    def _connect(self, peer: int) -> "Pair":
+        ends = sorted((self.site.rank, peer))
+        return Pair(gloo_group(self.site, "link", ends), ends.index(peer))
+
+    def _receive_next(self, peer: int) -> None:
+        self._deliver(peer, self._pairs[peer].read())
+
+    def _transmit(self, peer: int, message: Bytes, aside: Sequence[Tensor]) -> None:
         try:
             self._pairs[peer].write(message)
         except RuntimeError as error:
@@ -53,7 +51,7 @@ class GlooLink(Link):
         """A pending recv cannot be cancelled; the sockets close with the process."""
 
 
-class _Pair:
+class Pair:
     def __init__(self, group: Any, other: int) -> None:
         self._group, self._other = group, other
         self._landing = torch.empty(_OFFERED_BYTES, dtype=torch.uint8)

@@ -2,8 +2,10 @@
 
 import json
 import queue
+from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from stagewise.errors import Fault
 from stagewise.net import secure
@@ -61,9 +63,9 @@ class GrpcLink(Link):
     def _attach(self, peer: int, channel: Channel) -> None:
         self._channels.append(channel)
         self._keep_doing(peer, lambda: channel.send(self._outboxes[peer].get().data))
-        self._keep_receiving(peer, lambda: np.frombuffer(channel.receive(), np.uint8))
+        self._keep_doing(peer, lambda: self._deliver(peer, np.frombuffer(channel.receive(), np.uint8)))
 
-    def _transmit(self, peer: int, message: Bytes) -> None:
+    def _transmit(self, peer: int, message: Bytes, aside: Sequence[Tensor]) -> None:
         self._outboxes[peer].put(message)
 
     def close(self) -> None:

@@ -1,14 +1,21 @@
 """The interface of every backend: send without blocking, receive by key, close."""
 
 import importlib
+import queue
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from stagewise.config.schema import BackendSpec, TimeoutsSpec
-from stagewise.transport.codec import Bytes, decode, encode
+from stagewise.errors import StagewiseError
+from stagewise.transport.codec import Bytes, MalformedMessage, decode, encode
+from stagewise.transport.staging import Courier
+from stagewise.tree import tensors_in
 
 
 class LinkLost(Exception):
@@ -41,52 +48,95 @@ class Site:
     board: Board
     key: bytes = field(default=b"", repr=False)
     gateways: dict[int, tuple[str, int]] = field(default_factory=dict)  # peers that are reached through a server
+    devices: Sequence[Sequence[str]] = ()  # of each worker's stages
+
+    def sole_gpu(self, rank: int) -> str | None:
+        """The GPU that holds all of a worker's stages, if one does."""
+        own = set(self.devices[rank]) if self.devices else set()
+        return own.pop() if len(own) == 1 and min(own).startswith("cuda") else None
 
 
 class Link(ABC):
+    """One thread sends and receives. It also decodes: a backend's threads would only fight it for Python's lock."""
+
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.bytes_sent = 0
-        self._arrived: dict[tuple[int, str], Any] = {}
-        self._lost: dict[int, str] = {}
-        self._change = threading.Condition()
+        self.bytes_sent = dict.fromkeys(site.peers, 0)
+        self.warning: str | None = None  # for the user
+        self.arrived_at = 0.0  # when what `receive` last gave had come in
+        self._inbox: queue.SimpleQueue[tuple[int, Bytes | Exception, Sequence[Tensor], float]] = queue.SimpleQueue()
+        self._arrived: dict[tuple[int, str], tuple[Any, float]] = {}
+        self._lost: dict[int, Exception] = {}
+        self._courier = Courier() if site.devices and "cuda" in "".join(site.devices[site.rank]) else None
+        self._sending = threading.Lock()  # shared with the courier
 
     def send(self, peer: int, key: str, value: Any, lossy: bool = False) -> None:
         """`lossy` lets `backend.compression` apply. A key is used once between two workers."""
-        message = encode(key, value, self.site.backend.compression if lossy else "none")
-        self.bytes_sent += len(message)
-        self._transmit(peer, message)
+        if self._courier and any(part.is_cuda and not self._carries(peer, part) for part in tensors_in(value)):
+            self._courier.fetch(
+                value, lambda fetched: self._send(peer, key, fetched, lossy), lambda error: self._lose(peer, error)
+            )
+        else:
+            self._send(peer, key, value, lossy)
+
+    def _send(self, peer: int, key: str, value: Any, lossy: bool) -> None:
+        aside: list[Tensor] = []
+
+        def set_aside(tensor: Tensor) -> bool:
+            if carried := self._carries(peer, tensor):
+                aside.append(tensor.new_empty(tensor.shape).copy_(tensor))
+            return carried
+
+        message = encode(key, value, self.site.backend.compression if lossy else "none", set_aside)
+        with self._sending:
+            self.bytes_sent[peer] += len(message) + sum(tensor.nbytes for tensor in aside)
+            self._transmit(peer, message, aside)
 
     def ready(self, peer: int, key: str) -> bool:
+        while (peer, key) not in self._arrived and not self._inbox.empty():
+            self._sort_next()
         return (peer, key) in self._arrived or peer in self._lost
 
     def receive(self, peer: int, key: str) -> Any:
-        with self._change:
-            self._change.wait_for(lambda: self.ready(peer, key))
-            if (peer, key) not in self._arrived:
-                raise LinkLost(peer, self._lost[peer])
-            return self._arrived.pop((peer, key))
+        while not self.ready(peer, key):
+            self._sort_next()
+        if (peer, key) not in self._arrived:
+            cause = self._lost[peer]
+            raise cause if isinstance(cause, StagewiseError) else LinkLost(peer, str(cause))
+        value, self.arrived_at = self._arrived.pop((peer, key))
+        return value
+
+    def _sort_next(self) -> None:
+        peer, message, aside, arrived_at = self._inbox.get()
+        if isinstance(message, Exception):
+            self._lost.setdefault(peer, message)
+            return
+        try:
+            key, value = decode(message, self._adopt(aside) if aside else ())
+            self._arrived[peer, key] = value, arrived_at
+        except MalformedMessage as error:
+            self._lost.setdefault(peer, error)
 
     @abstractmethod
     def close(self) -> None:
         """Called once every worker has received all that it needs."""
 
     @abstractmethod
-    def _transmit(self, peer: int, message: Bytes) -> None: ...
+    def _transmit(self, peer: int, message: Bytes, aside: Sequence[Tensor]) -> None: ...
 
-    def _deliver(self, peer: int, message: Bytes) -> None:
-        key, value = decode(message)
-        with self._change:
-            self._arrived[peer, key] = value
-            self._change.notify_all()
+    def _carries(self, peer: int, tensor: Tensor) -> bool:
+        """Whether the tensor goes aside, straight to the peer's device."""
+        return False
 
-    def _lose(self, peer: int, reason: object) -> None:
-        with self._change:
-            self._lost.setdefault(peer, str(reason))
-            self._change.notify_all()
+    def _adopt(self, aside: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Makes tensors that came aside safe for this thread to use."""
+        return aside
 
-    def _keep_receiving(self, peer: int, read: Callable[[], Bytes]) -> None:
-        self._keep_doing(peer, lambda: self._deliver(peer, read()))
+    def _deliver(self, peer: int, message: Bytes, aside: Sequence[Tensor] = ()) -> None:
+        self._inbox.put((peer, message, aside, time.perf_counter()))
+
+    def _lose(self, peer: int, reason: Exception) -> None:
+        self._inbox.put((peer, reason, (), 0.0))
 
     def _keep_doing(self, peer: int, work: Callable[[], None]) -> None:
         """In a thread, for a backend's blocking calls, until one fails."""
@@ -102,7 +152,7 @@ class Link(ABC):
 
 
 class _NoPeers(Link):
-    def _transmit(self, peer: int, message: Bytes) -> None:
+    def _transmit(self, peer: int, message: Bytes, aside: Sequence[Tensor]) -> None:
         raise AssertionError("a lone worker has nobody to send to")
 
     def close(self) -> None:

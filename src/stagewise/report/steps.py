@@ -1,0 +1,111 @@
+"""The traced steps of a run, with all workers' times on worker 0's clock."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_KEPT_STEPS = 8
+_LONGEST_DELIVERY = 1.0  # seconds; the clocks of two machines count from their boots, and differ by far more
+
+Transfer = tuple[int, int, str]  # sender, receiver and key
+
+
+class Span(NamedTuple):
+    kind: str
+    start: float
+    end: float
+    about: list[Any]  # an action's stage and micro-batch; a wait's peer and key
+
+
+@dataclass(frozen=True)
+class WorkerStep:
+    spans: list[Span]
+    layers: dict[str, float]  # seconds of forward passes
+    sent: list[tuple[int, str, float]]  # peer, key and time
+    arrived: list[tuple[int, str, float]]
+
+    def shifted(self, by: float) -> "WorkerStep":
+        spans = [Span(kind, start + by, end + by, about) for kind, start, end, about in self.spans]
+        sent, arrived = ([(peer, key, at + by) for peer, key, at in own] for own in (self.sent, self.arrived))
+        return WorkerStep(spans, self.layers, sent, arrived)
+
+
+@dataclass(frozen=True)
+class TracedStep:
+    number: int
+    workers: list[WorkerStep]
+
+    @property
+    def start(self) -> float:
+        return self.workers[0].spans[0].start
+
+    @property
+    def seconds(self) -> float:
+        """Other workers may finish later, but then they also start the next step later."""
+        return self.workers[0].spans[-1].end - self.start
+
+    def transfers(self) -> dict[Transfer, tuple[float, float]]:
+        """When each message left, and when it arrived."""
+        sent = {(rank, peer, key): at for rank, own in enumerate(self.workers) for peer, key, at in own.sent}
+        arrived = {(peer, rank, key): at for rank, own in enumerate(self.workers) for peer, key, at in own.arrived}
+        return {transfer: (at, arrived[transfer]) for transfer, at in sent.items() if transfer in arrived}
+
+
+class TracedSteps:
+    """Keeps the last few that all workers have reported."""
+
+    def __init__(self) -> None:
+        self._complete: deque[TracedStep] = deque(maxlen=_KEPT_STEPS)
+        self.expect(0)
+
+    def expect(self, workers: int) -> None:
+        """Fresh workers have started."""
+        self._workers, self._count = workers, 0
+        self._partial: defaultdict[int, dict[int, WorkerStep]] = defaultdict(dict)
+
+    def add(self, rank: int, step: int, timeline: dict[str, Any]) -> None:
+        self._partial[step][rank] = WorkerStep(**timeline).shifted(0.0)
+        if len(self._partial[step]) < self._workers:
+            return
+        if self._count < 2:  # the first step is slow, and stands only until there is another
+            self._complete.clear()
+        self._complete.append(TracedStep(step, [own for _, own in sorted(self._partial.pop(step).items())]))
+        self._count += 1
+
+    def aligned(self) -> list[TracedStep]:
+        """Consecutive steps share their offsets. Over longer times, clocks drift."""
+        windows: list[list[TracedStep]] = []
+        for step in self._complete:
+            if not windows or windows[-1][-1].number != step.number - 1:
+                windows.append([])
+            windows[-1].append(step)
+        return [
+            TracedStep(step.number, [own.shifted(-offsets[rank]) for rank, own in enumerate(step.workers)])
+            for window, offsets in zip(windows, map(clock_offsets, windows), strict=True)
+            for step in window
+        ]
+
+
+def clock_offsets(steps: list[TracedStep]) -> list[float]:
+    """How far each worker's clock is ahead of worker 0's.
+
+    No message arrives before it has left, so the quickest in each direction bounds a clock from one side. If the bounds
+    admit a clock that is known already, it is the same machine's. Otherwise the middle is off by at most half a round
+    trip.
+    """
+    quickest: defaultdict[tuple[int, int], float] = defaultdict(lambda: math.inf)
+    for step in steps:
+        for (sender, receiver, _), (left, arrived) in step.transfers().items():
+            quickest[sender, receiver] = min(quickest[sender, receiver], arrived - left)
+    offsets = [0.0]
+    for rank in range(1, len(steps[0].workers)):
+        earliest = max(known - quickest[rank, other] for other, known in enumerate(offsets))
+        latest = min(known + quickest[other, rank] for other, known in enumerate(offsets))
+        if not math.isfinite(earliest):  # it has only heard from the workers before it
+            earliest = latest - _LONGEST_DELIVERY
+            fallback = latest
+        else:
+            fallback = (earliest + latest) / 2
+        offsets.append(next((known for known in offsets if earliest <= known <= latest), fallback))
+    return offsets

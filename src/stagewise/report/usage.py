@@ -1,0 +1,53 @@
+"""Where the time of a step goes: medians over the traced steps."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+from stagewise.planning.schedule import BACKWARD, FORWARD, UPDATE, WAIT, WEIGHTS
+from stagewise.report.steps import TracedStep
+
+_ACTIONS = (FORWARD, BACKWARD, WEIGHTS)
+
+
+class Usage:
+    def __init__(self, steps: list[TracedStep]) -> None:
+        self.typical = sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
+        self.period = statistics.median(step.seconds for step in steps)
+        self._totals: list[defaultdict[Hashable, float]] = [defaultdict(float) for _ in steps]
+        for step, totals in zip(steps, self._totals, strict=True):
+            for what, seconds in _amounts(step):
+                totals[what] += seconds
+
+    def _median(self, *what: object) -> float:
+        return statistics.median(totals.get(what, 0.0) for totals in self._totals)
+
+    def spent(self, rank: int, kind: str) -> float:
+        return self._median("kind", rank, kind)
+
+    def computing(self, rank: int) -> float:
+        return sum(self.spent(rank, kind) for kind in (*_ACTIONS, UPDATE))
+
+    def on_stage(self, rank: int, stage: int) -> float:
+        return self._median("stage", rank, stage)
+
+    def on_layer(self, rank: int, layer: str) -> float:
+        """Its forward passes."""
+        return self._median("layer", rank, layer)
+
+    def on_the_wire(self, sender: int, receiver: int) -> float:
+        """For how long the receiver stood still for a message that had already left."""
+        return self._median("wire", sender, receiver)
+
+
+def _amounts(step: TracedStep) -> Iterator[tuple[Hashable, float]]:
+    transfers = step.transfers()
+    for rank, own in enumerate(step.workers):
+        for layer, seconds in own.layers.items():
+            yield ("layer", rank, layer), seconds
+        for kind, start, end, about in own.spans:
+            yield ("kind", rank, kind), end - start
+            if kind in _ACTIONS:
+                yield ("stage", rank, about[0]), end - start
+            elif kind == WAIT and (transfer := transfers.get((about[0], rank, about[1]))):
+                yield ("wire", about[0], rank), max(0.0, min(end, transfer[1]) - max(start, transfer[0]))

@@ -1,0 +1,107 @@
+"""Calls the user's callbacks, on worker 0."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from stagewise.callbacks import Callback, Run
+from stagewise.config.instantiate import instantiate
+from stagewise.config.schema import Spec
+from stagewise.errors import StagewiseError, listing, suggest
+from stagewise.runtime.control import Control
+from stagewise.tracebacks import describe_exception
+
+_EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
+_RESERVED = {"loss", "val_loss", "val_accuracy"}  # they tell the kinds of line apart
+
+
+class Callbacks:
+    def __init__(self, spec: Spec, run_dir: Path, resumed: dict[str, Any], control: Control) -> None:
+        self._control = control
+        self._run = Run(run_dir, spec.plain(), resumed.get("step", 0))
+        nodes = {name: node for name, node in spec.callbacks.items() if node is not None}
+        self._callbacks = {name: _make(f"callbacks.{name}", node) for name, node in nodes.items()}
+        self._announced = False
+        for name, state in (resumed.get("callbacks") or {}).items():
+            if name in self._callbacks:
+                self._call(name, "load_state_dict", state)
+        self._tell("on_start")
+
+    @property
+    def stopped(self) -> bool:
+        return self._run.stop_reason is not None
+
+    def step(self, record: dict[str, Any]) -> dict[str, Any]:
+        self._tell_of_checkpoints()
+        self._run.step = record["step"]
+        return self._extend("on_step", record)
+
+    def evaluation(self, record: dict[str, Any]) -> dict[str, Any]:
+        return self._extend("on_evaluation", record)
+
+    def end(self, status: str) -> None:
+        self._tell_of_checkpoints()
+        self._tell("on_end", status)
+
+    def state(self) -> dict[str, Any]:
+        states = {name: self._call(name, "state_dict") for name in self._callbacks}
+        for name, state in states.items():
+            try:
+                json.dumps(state)
+            except (TypeError, ValueError) as error:
+                raise StagewiseError(f"callbacks.{name}: state_dict must give plain values ({error}).") from None
+        return {name: state for name, state in states.items() if state}
+
+    def _tell_of_checkpoints(self) -> None:
+        while not self._control.checkpoints.empty():
+            self._tell("on_checkpoint", Path(self._control.checkpoints.get()))
+
+    def _extend(self, event: str, record: dict[str, Any]) -> dict[str, Any]:
+        """A callback can add numbers, which later ones see, but cannot change those that are there."""
+        for name in self._callbacks:
+            self._call(name, event, self._run, offered := dict(record))
+            record |= {key: _number(name, key, value) for key, value in offered.items() if key not in record}
+        if self.stopped and not self._announced:
+            self._announced = True
+            self._control.send("note", text=f"Stopping at step {self._run.step}: {self._run.stop_reason}.")
+        return record
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for name in self._callbacks:
+            self._call(name, event, self._run, *arguments)
+
+    def _call(self, name: str, method: str, *arguments: Any) -> Any:
+        if not hasattr(self._callbacks[name], method):
+            return None
+        try:
+            return getattr(self._callbacks[name], method)(*arguments)
+        except StagewiseError as error:
+            raise StagewiseError(f"callbacks.{name}: {error}") from None
+        except Exception as error:
+            raise StagewiseError(f"callbacks.{name}: {method} failed.\n{describe_exception(error)}") from error
+
+
+def _make(key: str, node: dict[str, Any]) -> Any:
+    callback = instantiate(node, key)
+    methods = [name for name in dir(callback) if name.startswith("on_")]
+    for method in set(methods) - set(_EVENTS):
+        raise StagewiseError(f"{key}: {node['_target_']}.{method} would never be called. {suggest(method, _EVENTS)}")
+    if not methods:
+        raise StagewiseError(
+            f"{key}: {node['_target_']} gave a {type(callback).__name__}, which has none of {listing(_EVENTS)}. "
+            "Subclass stagewise.Callback."
+        )
+    return callback
+
+
+def _number(name: str, key: Any, value: Any) -> float:
+    try:
+        if isinstance(key, str) and key not in _RESERVED and math.isfinite(value):
+            return value if type(value) is int else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise StagewiseError(
+        f"callbacks.{name} added {key}={value!r:.100} to a record. Add only finite numbers, under names other than "
+        f"{listing(sorted(_RESERVED))}."
+    )

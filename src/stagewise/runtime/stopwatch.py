@@ -1,0 +1,49 @@
+"""Times phases of work as the device goes through them. A GPU lags behind the code that feeds it."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+class Stopwatch:
+    """On one CUDA device it uses events, and disturbs nothing. On other accelerators it waits at every phase."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._accelerators = [device for device in set(devices) if device.type in ("cuda", "mps")]
+        self._uses_events = len(set(devices)) == 1 and devices[0].type == "cuda"
+        self._settle()
+        self._began = time.perf_counter()
+        self._marks: list[tuple[Any, Any]] = [(None, self._mark())]
+
+    @property
+    def phase(self) -> Any:
+        return self._marks[-1][0]
+
+    def enter(self, phase: Any) -> None:
+        """Ends the phase before. None is no phase."""
+        self._marks.append((phase, self._mark()))
+
+    def stop(self) -> list[tuple[Any, float, float]]:
+        """Each phase with its start and end, on the clock of `time.perf_counter`."""
+        self.enter(None)
+        self._settle()
+        marks, first = self._marks, self._marks[0][1]
+        if self._uses_events:
+            marks = [(phase, self._began + first.elapsed_time(event) / 1000) for phase, event in marks]
+        return [(phase, start, end) for (phase, start), (_, end) in itertools.pairwise(marks) if phase is not None]
+
+    def _mark(self) -> Any:
+        if self._uses_events:
+            return torch.cuda.current_stream(self._accelerators[0]).record_event(torch.cuda.Event(enable_timing=True))
+        self._settle()
+        return time.perf_counter()
+
+    def _settle(self) -> None:
+        for device in self._accelerators:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            else:
+                torch.mps.synchronize()

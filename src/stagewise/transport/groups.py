@@ -1,0 +1,32 @@
+"""Process groups of chosen workers. They meet through the run's board, and there is no default group."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from stagewise.transport.link import Site
+from stagewise.transport.store import BoardStore
+
+_NEVER = timedelta(days=3650)  # stagewise keeps its own deadlines
+
+
+def gloo_group(site: Site, purpose: str, ranks: Sequence[int]) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=site.address)]
+    options._timeout = _NEVER
+    options._threads = 1
+    return gloo(_store(site, purpose, ranks), ranks.index(site.rank), len(ranks), options)
+
+
+def nccl_group(site: Site, purpose: str, ranks: Sequence[int]) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _NEVER
+    return nccl(_store(site, purpose, ranks), ranks.index(site.rank), len(ranks), options)
+
+
+def _store(site: Site, purpose: str, ranks: Sequence[int]) -> dist.Store:
+    return dist.PrefixStore(f"{purpose}/{ranks[0]}-{ranks[-1]}", BoardStore(site.board))
