@@ -9,13 +9,14 @@ PYTHON_newest ?= python3.13
 TORCH_oldest := torch==2.9.0
 TORCH_newest := torch==2.16.*
 
-.PHONY: setup run test test-long test-gpu test-versions test-oldest test-newest bench lint
+.PHONY: setup run test test-long test-gpu test-versions test-oldest test-newest bench docs lint
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
+	@echo "Building $(VENV). The first time, this downloads PyTorch and can take some minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check $(PINS) -e ".[dev,hf,tensorboard]" 2>&1
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS) -e ".[dev,hf,tensorboard]" 2>&1
 	touch $@
 
 run: setup
@@ -36,6 +37,9 @@ test-oldest test-newest: test-%:
 
 bench: setup
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
+
+docs: setup
+	$(BIN)/python tests/support/config_reference.py > docs/config.md
 
 lint: setup
 	$(BIN)/ruff check .

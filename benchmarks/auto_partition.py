@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import cloud, scratch, step_seconds, sweep
 
-UNEVEN = ["--config-dir", f"{Path(__file__).parent}/conf", "model=bench_uneven", "data=bench_vectors"]
+UNEVEN = ["model=bench_uneven", "data=bench_vectors"]
 UNEVEN_CUTS = ["heavy.0", "heavy.1", "down", "back", "light.0", "light.1", "light.2"]
 EVEN = ["model.depth=6", "model.width=128", "data.val=null"]
 EVEN_CUTS = [*(f"block.{number}" for number in range(6)), "head"]

@@ -1,17 +1,21 @@
 """What the benchmarks share. They run stagewise through its public entry points, and borrow the tests' helpers."""
 
 import contextlib
+import io
 import json
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
+import stagewise
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.hosts import raised
 from support.runs import TRAIN, Command, metrics, wait_until
 
+CONF = Path(__file__).with_name("conf")
 ENVIRONMENT = {"PYTHONPATH": f"{Path(__file__).parent}:{sys.path[0]}"}
 TRANSFORMER = ["model.depth=6", "model.width=256", "data.length=128", "data.batch_size=16", "data.val=null"]
 
@@ -27,10 +31,18 @@ def train(directory, *overrides, prefix=(), seconds=3600):
     return run_dir
 
 
+def train_here(directory, *overrides):
+    """Like `train`, but from this process, whose workers need not import torch again."""
+    run_dir = Path(tempfile.mkdtemp(dir=directory))
+    with contextlib.redirect_stdout(io.StringIO()):
+        stagewise.train(stagewise.compose(overrides, CONF), run_dir)
+    return run_dir
+
+
 def sweep(directory, overrides, variants, prefix=()):
     """One run for each list of further overrides, from one launcher. Returns the run directories."""
     home = Path(tempfile.mkdtemp(dir=directory))
-    (home / "jobs.json").write_text(json.dumps([overrides, variants]))
+    (home / "jobs.json").write_text(json.dumps([[*overrides, *own] for own in variants]))
     Command([*prefix, sys.executable, __file__], home, ENVIRONMENT).finish(0, 3600)
     return [home / str(number) for number in range(len(variants))]
 
@@ -55,9 +67,5 @@ def spread(values, style=".2f"):
 
 
 if __name__ == "__main__":
-    import stagewise
-
-    shared, variants = json.loads(Path("jobs.json").read_text())
-    config_dir = shared[1] if shared[0] == "--config-dir" else None
-    for number, own in enumerate(variants):
-        stagewise.train(stagewise.compose([*shared[2 * bool(config_dir) :], *own], config_dir), str(number))
+    for number, own in enumerate(json.loads(Path("jobs.json").read_text())):
+        stagewise.train(stagewise.compose(own, CONF), str(number))

@@ -25,7 +25,7 @@ SCHEDULES = {
 
 def run(function, processes, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.pipelining"])
+    context.set_forkserver_preload(["__main__", "torch._dynamo", "torch.distributed.pipelining"])
     results = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         work = [(function, rank, f"file://{folder}/store", results, *arguments) for rank in range(processes)]

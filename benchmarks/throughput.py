@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import peers
-from common import scratch, spread, step_seconds, sweep
+from common import scratch, spread, step_seconds, train_here
 from workloads import BATCH, MICROBATCHES, OVERRIDES, STEPS, WARM_UP
 
 OURS = {
@@ -23,10 +23,12 @@ ONE_CORE = "one process, one core"
 
 def one_round(directory, name, quick):
     """Samples a second, by contender."""
-    base = [word.format(benchmarks=Path(__file__).parent) for word in OVERRIDES[name]]
-    ours = dict(list(OURS.items())[:2]) if quick else OURS
-    runs = sweep(directory, [*base, f"trainer.steps={STEPS[name]}", "trainer.threads=1"], list(ours.values()))
-    seconds = {label: step_seconds(run, WARM_UP[name]) for label, run in zip(ours, runs, strict=True)}
+    seconds = {}
+    for label, overrides in list(OURS.items())[: 2 if quick else None]:
+        run_dir = train_here(
+            directory, *OVERRIDES[name], f"trainer.steps={STEPS[name]}", "trainer.threads=1", *overrides
+        )
+        seconds[label] = step_seconds(run_dir, WARM_UP[name])
     for schedule in ["1F1B"] if quick else peers.SCHEDULES:
         seconds[f"pipelining, {schedule}"] = peers.run(peers.torch_pipelining, 2, name, schedule, False)
     seconds[ONE_CORE] = peers.run(peers.one_process, 1, name, 1, MICROBATCHES)

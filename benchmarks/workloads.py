@@ -15,7 +15,7 @@ STEPS = {"transformer": 6, "mlp": 40}
 WARM_UP = {"transformer": 2, "mlp": 8}
 OVERRIDES = {
     "transformer": TRANSFORMER,
-    "mlp": ["--config-dir", "{benchmarks}/conf", "model=bench_mlp", "data=bench_vectors"],
+    "mlp": ["model=bench_mlp", "data=bench_vectors"],
 }
 LOSS = SupervisedLoss()
 

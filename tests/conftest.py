@@ -23,13 +23,14 @@ torch.set_num_threads(1)
 LONG = re.compile(
     "|".join(
         [
-            r"test_a_pages_examples|test_the_example_in_the_manual|elsewhere\[git|where_torch_has_no_rpc",
-            r"test_awkward_cases.*-(gpipe|interleaved)\]|bout_of_chaos|command_that_resumes\[15",
-            r"a_real_model_from_the_hub|tiny_models_match_plain_pytorch\[(?!llama)",
+            r"test_a_pages_examples|elsewhere\[git|where_torch_has_no_rpc|test_the_csv_example|a_step_of_70_seconds",
+            r"test_awkward_cases\[.*-(gpipe|interleaved|1f1b)\]|partition_and_schedule\[8way-(?!zero)",
+            r"bout_of_chaos|command_that_resumes\[15|compiled_stages|a_million_steps|test_optuna|fp16_with_replicas",
+            r"a_real_model_from_the_hub|tiny_models_match_plain_pytorch\[(?!llama.*2way)",
             r"test_modules.py::test_(dropout_resuming|keywords_changing|no_worker_allocates)",
-            r"test_slurm.py::test_(every_way_in\[(?!salloc)|a_sweep|refusals|a_dry_run|ctrl_c)",
-            r"test_lan.py::test_(closed_ports|torchrun\[gloo|an_ipv6.*rpc|four_hosts.*gloo|a_public|a_host_that_never)",
-            r"on_every_host\[(stopped|cut from)|test_cloud.py::test_(doctor|two_servers|strangers)",
+            r"test_slurm.py::test_(every_way_in|a_sweep|refusals|a_dry_run|ctrl_c|replicas|a_task_that_dies)",
+            r"test_lan.py::test_(closed_ports|torchrun|an_ipv6|four_hosts.*gloo|a_public|a_host_that_never|a_setting)",
+            r"on_every_host\[(stopped|cut)|test_cloud.py::test_(doctor|two_servers|strangers|the_verdict|a_run_waits)",
         ]
     )
 )
@@ -40,6 +41,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if LONG.search(item.nodeid):
             item.add_marker(pytest.mark.long)
+
+
+@pytest.fixture(autouse=True)
+def hidden_gpus(request, monkeypatch):
+    """partition.devices=auto would take them, and the oracle's dropout is the CPU's."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture
@@ -74,7 +82,7 @@ def reference(tmp_path_factory):
         key = repr((overrides, model, data))
         if key not in made:
             directory = tmp_path_factory.mktemp("reference")
-            config = compose(directory, *overrides, "partition=single", model=model, data=data)
+            config = compose(directory, "partition.devices=cpu", *overrides, "partition=single", model=model, data=data)
             made[key] = stagewise.train(config, directory / "run").run_dir
         return made[key]
 

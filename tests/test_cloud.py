@@ -65,6 +65,22 @@ def cloud(start, tmp_path):
         yield Cloud(hosts, start, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("link", "suggestion"),
+    [({"DELAY_MS": "200"}, "data.batch_size=24"), ({"RATE": "4mbit"}, "backend.compression=int8")],
+)
+def test_the_verdict_names_a_slow_link(start, tmp_path, link, suggestion):
+    width = 8192 if "RATE" in link else 16
+    layers = {"first": layer("Linear", 8, width), "head": layer("Linear", width, 4)}
+    with raised("nat", **link) as hosts:
+        cloud = Cloud(hosts, start, tmp_path)
+        cloud.serve()
+        cloud.train("trainer.steps=3", model={"layers": layers}).finish()
+    summary = read_json(cloud.run_dir, "summary.json")
+    assert re.match(rf"The link between worker 0 on laptop and worker 1 on {VM} holds", summary["verdict"])
+    assert summary["suggestion"] == [suggestion]
+
+
 def python_of(command):
     return next(each for each in command.family() if TRAIN[1] in each.cmdline()[:2])
 

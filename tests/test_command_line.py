@@ -14,10 +14,13 @@ import pytest
 from support.runs import ROOT, TRAIN, arguments, losses, read_json, write_conf
 
 
-def test_help_lists_groups_and_keys_without_torch(tmp_path):
-    shown = subprocess.run([sys.executable, "-X", "importtime", *TRAIN[1:], "--help"], capture_output=True, text=True)
-    assert shown.returncode == 0
-    assert all(word in shown.stdout for word in ("ushape", "microbatches: 8", "topology=slurm", "--config-dir"))
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--help"], ["ushape", "microbatches: 8", "topology=slurm", "--config-dir"]), (["--cfg", "job"], ["stages: 2"])],
+)
+def test_help_and_the_config_need_no_torch(flags, words):
+    shown = subprocess.run([sys.executable, "-X", "importtime", *TRAIN[1:], *flags], capture_output=True, text=True)
+    assert shown.returncode == 0 and all(word in shown.stdout for word in words)
     assert "| torch" not in shown.stderr.replace("  ", "")
 
 
@@ -113,3 +116,4 @@ def test_the_installed_command_trains_an_own_model_elsewhere(tmp_path, start, so
     run = start(venv / "bin" / "stagewise", *words, directory=project, environment={"PYTHONPATH": ""}).finish()
     assert run.err == ""
     assert len(losses(next(project.glob("outputs/*/*")))) == 5
+    assert list(project.glob("outputs/*/*/report.html")) and list(venv.glob("lib/*/site-packages/stagewise/py.typed"))

@@ -1,5 +1,6 @@
-"""The local commands and examples of the README and the docs run as written, and the packages keep apart."""
+"""The local commands and examples of the README and the docs run as written, and the reference is whole."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -7,37 +8,92 @@ import sys
 
 import pytest
 
+import stagewise
 from stagewise.cli import main
 
+from support.config_reference import reference, schema_types
+from support.data_files import write
+from support.needs import downloaded, need
 from support.runs import ROOT
 
+PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+ELSEWHERE = re.compile(r"topology=(slurm|manual|cloud)|action=serve|-sc install")  # tests of their own run these
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
-@pytest.mark.parametrize("page", ["docs/training.md", "docs/partitions.md", "docs/recovery.md"])
-def test_a_pages_examples(tmp_path, monkeypatch, page):
-    """In this process, which spares each command the import of torch."""
+
+def examples(text):
+    """In order: ("file", text) for a block that begins with its name, ("python", text) and ("command", words)."""
+    for language, block, inline in re.findall(r"(?s)```(\w+)\n(.*?)```|`(python train\.py [^`]*)`", text):
+        if re.match(r"# \S+\.(py|yaml)\n", block):
+            yield "file", block
+        elif language == "python":
+            yield "python", block
+        for line in block.splitlines() if language == "bash" else [inline]:
+            if line.strip().startswith("python train.py") and not ELSEWHERE.search(line):
+                yield "command", shlex.split(line, comments=True)[1:]
+
+
+def write_example(directory, block):
+    write(directory / block.partition("\n")[0].removeprefix("# "), block)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The files that the pages take the reader to have."""
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    for language, block in blocks:
-        if language == "python":
-            exec(block, {})
-        for line in block.splitlines() if language == "bash" else ():
-            monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True)[1:])
+    rows = "".join(f"{n % 2 * 3 + n / 80},{('elm', 'oak')[n % 2]}\n" for n in range(80))
+    write(tmp_path / "mine.csv", f"height,species\n{rows}")
+    write(tmp_path / "new.csv", "height\n3.5\n")
+    write(tmp_path / "book.txt", "It was a dark and stormy night, and the pipeline was full. " * 40)
+    for kind, block in examples(PAGES["docs/models.md"]):
+        if kind == "file":
+            write_example(tmp_path, block)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", sorted(page for page, text in PAGES.items() if any(examples(text))))
+def test_a_pages_examples(project, monkeypatch, page):
+    """In this process, which spares each command the import of torch. A run of no stated length gets two steps."""
+    for kind, example in examples(PAGES[page]):
+        if kind == "file":
+            write_example(project, example)
+        elif kind == "python":
+            exec(example, {})
+        else:
+            line = " ".join(example)
+            need(FASHION_MNIST not in line or os.path.isdir(FASHION_MNIST), "needs Debian's dataset-fashion-mnist")
+            if hub_name := re.search(r"model\.name=(\S+)", line):
+                downloaded(hub_name[1])
+            monkeypatch.setattr(sys, "argv", example + ["trainer.steps=2"] * ("trainer.steps" not in line))
             with pytest.raises(SystemExit) as ending:
                 main()
             assert ending.value.code == 0, line
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+    for name, text in PAGES.items():
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = (ROOT / name).parent / path if path else ROOT / name
+            assert target.exists(), f"{name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{name}: {anchor}"
+    assert set(re.findall(r"docs/\w+\.md", PAGES["README.md"])) == PAGES.keys() - {"README.md"}
 
 
-def test_the_launcher_never_imports_torch():
-    packages = ("config", "planning", "storage", "net", "cluster", "report")
-    source = ROOT / "src"
-    files = [file for package in packages for file in (source / "stagewise" / package).rglob("[a-z]*.py")]
-    modules = [".".join(file.relative_to(source).with_suffix("").parts) for file in files]
-    check = f"import sys, stagewise.api, stagewise.invocation, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
+def test_the_reference_has_every_key_of_the_schema():
+    page = PAGES["docs/config.md"]
+    assert page == reference(), "run `make docs`"
+    sections = {"optimizer", "lr_scheduler"}
+    assert schema_types().keys() - sections <= set(re.findall(r"^\| `([\w.]+)`", page, re.MULTILINE))
+
+
+def test_the_public_api_is_documented():
+    assert [name for name in stagewise.__all__ if f"`{name}" not in PAGES["docs/python.md"]] == []
+    assert all(getattr(stagewise, name) for name in stagewise.__all__)
+
+
+def test_the_python_entry_point_never_imports_torch():
+    """The import contracts cover the rest of the launcher; this module has imports that it puts off."""
+    check = "import sys, stagewise.api; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -3,7 +3,6 @@
 import itertools
 import sys
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -15,7 +14,7 @@ from stagewise.errors import StagewiseError
 from stagewise.huggingface.library import AUTO_CLASSES
 from stagewise.runtime.datasets import Datasets
 
-from support.needs import need
+from support.needs import downloaded
 from support.pretrained import save_tiny
 from support.runs import compose, losses, small_data
 
@@ -78,11 +77,7 @@ def test_tiny_models_match_plain_pytorch(tmp_path, capsys, kind, source, task, p
 
 
 def test_a_real_model_from_the_hub_trains_and_generates(tmp_path):
-    name = "distilbert/distilgpt2"
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except Exception as error:
-        need(False, f"needs to download {name}: {error}")
+    name = downloaded("distilbert/distilgpt2")
     no_dropout = "+model.config={attn_pdrop:0.0,embd_pdrop:0.0,resid_pdrop:0.0}"
     overrides = [no_dropout, "trainer.steps=2", "trainer.microbatches=2", "optimizer.lr=0.001"]
     config = compose_pretrained(tmp_path, name, "windows", *overrides)

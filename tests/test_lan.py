@@ -26,7 +26,7 @@ def lan():
 def manual(lan, start, tmp_path):
     """Starts one rank in a directory of its own."""
 
-    def manual(rank, *overrides, host=None, model=None, environment=None):
+    def manual(rank, *overrides, host=None, model=None, environment=None, prefix=()):
         home = tmp_path / f"home{rank}{host or ''}"
         home.mkdir(exist_ok=True)
         meeting = [
@@ -36,7 +36,7 @@ def manual(lan, start, tmp_path):
             f"topology.key_file={tmp_path}/key",
         ]
         words = arguments(home, *meeting, *overrides, model=model)
-        return start(*lan.on(host or NAMES[rank], *TRAIN, *words), directory=home, environment=environment)
+        return start(*lan.on(host or NAMES[rank], *prefix, *TRAIN, *words), directory=home, environment=environment)
 
     return manual
 
@@ -66,9 +66,22 @@ def test_four_hosts_in_any_order_bind_only_their_interface(lan, manual, tmp_path
     assert_same_run(run_dir, reference())
 
 
-@pytest.mark.parametrize(("backend", "rendezvous"), [("rpc", "static"), ("gloo", "c10d")])
-def test_torchrun(lan, start, tmp_path, reference, backend, rendezvous):
-    words = arguments(tmp_path, "topology=torchrun", "partition=4way", f"backend={backend}")
+def test_replicas_on_hosts_with_clocks_of_their_own(lan, manual, run_dir, reference):
+    settings = ["partition=single", "partition.replicas=2"]
+    ranks = [manual(0, *settings), manual(1, *settings, prefix=["unshare", "--time", "--monotonic=5000", "--fork"])]
+    assert [rank.finish().err for rank in ranks] == ["", ""]
+    assert_same_run(run_dir, reference())
+    spans = [event for event in read_json(run_dir, "trace.json")["traceEvents"] if event["ph"] == "X"]
+    first, second = ([span["ts"] for span in spans if span["pid"] == pid] for pid in (1, 2))
+    assert min(first) < min(second) < max(first)
+
+
+@pytest.mark.parametrize(
+    ("backend", "rendezvous", "partition"),
+    [("rpc", "static", "partition=4way"), ("gloo", "c10d", "partition.replicas=2")],
+)
+def test_torchrun(lan, start, tmp_path, reference, backend, rendezvous, partition):
+    words = arguments(tmp_path, "topology=torchrun", partition, f"backend={backend}")
     nodes = []
     for number, host in enumerate(NAMES[:2]):
         static = ["--master-addr=n1", f"--node-rank={number}"]

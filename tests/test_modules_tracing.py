@@ -6,6 +6,7 @@ import torch
 import stagewise
 from stagewise.config.spec import make_spec
 from stagewise.errors import StagewiseError
+from stagewise.model.blueprint import PLAIN
 from stagewise.model.part import Part
 from stagewise.model.sources import open_blueprint, with_tracing
 from stagewise.model.survey import survey_model
@@ -44,7 +45,7 @@ def test_the_constructors_own_initialisation_holds(tmp_path):
 def test_initial_weights_follow_the_seed_and_not_what_else_is_built(tmp_path):
     def head(layers, *overrides):
         blueprint = blueprint_of(tmp_path, "Skipping", *overrides)
-        return Part(blueprint, layers).parameters["head.weight"]
+        return Part(blueprint, dict.fromkeys(layers, PLAIN)).parameters["head.weight"]
 
     whole = head(["(start)"], "partition=single")
     assert torch.equal(head(["head"]), whole)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,7 +18,7 @@ from stagewise.config.spec import make_spec
 
 from support.hosts import raised
 from support.needs import need_programs
-from support.oracle import assert_same_run
+from support.oracle import assert_same_run, train_plainly
 from support.runs import TRAIN, arguments, compose, gated, losses, read_json, steps_done, wait_until, weights
 
 NODES = ["C1-01", "C1-02", "C2-01", "C2-02"]
@@ -82,6 +83,24 @@ def test_every_way_in(login, tmp_path, reference, launcher, overrides, expected)
     assert_same_run(run, reference())
     if "-c2" in launcher:
         assert "2 threads" in (run / "logs" / "worker-1.log").read_text()
+
+
+@pytest.mark.parametrize("backend", ["rpc", "gloo"])
+def test_replicas_survive_a_kill_and_resume_as_four_stages(login, cluster, tmp_path, backend):
+    settings = [f"backend={backend}", "trainer.checkpoint_every=6"]
+    job = login(*train(tmp_path, "partition.replicas=2", *settings, model=gated(tmp_path)))
+    job.await_steps(run := the_run(tmp_path), 14)
+    cluster.signal("KILL", read_json(run, "workers.json")[2]["pid"])
+    release_after("Restarting", run, tmp_path)
+    job.finish()
+    assert hosts(run) == NODES and read_json(run, "summary.json")["restarts"] == 1
+    expected_losses, expected_weights = train_plainly(compose(tmp_path))
+    assert losses(run) == pytest.approx(expected_losses, abs=1e-4)
+
+    resume = f"trainer.resume={run}/checkpoints/step-00000012"
+    login(*train(tmp_path, "partition=4way", resume, *settings), "hydra.run.dir=resumed").finish()
+    for finished in (run, tmp_path / "resumed"):
+        torch.testing.assert_close(weights(finished), dict(expected_weights), atol=1e-4, rtol=1e-4)
 
 
 def test_a_wrong_task_count_is_refused_with_both_numbers(login, tmp_path):

@@ -12,15 +12,11 @@ from stagewise.model.outline import counting_saved
 from stagewise.runtime.deferral import Deferral
 from stagewise.runtime.recompute import call_recomputing
 
+from support.cases import SENTENCES, wide_model
 from support.oracle import assert_exact, assert_same_run
 from support.runs import compose, layer, losses, read_json, small_model
 
 USES = ["plain", "in place", "twice", "hook", "parametrized", "checkpoint", "inner gradient", "vmap", "shared gradient"]
-
-
-def wide_model(*uses, **more):
-    middle = {f"use{number}": layer("Awkward", use) for number, use in enumerate(uses)}
-    return {"layers": {"first": layer("Linear", 8, 128), **middle, "head": layer("Linear", 128, 4)}, **more}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +33,21 @@ def test_put_off_weight_gradients_are_exact(tmp_path, overrides):
     assert_exact(
         compose(tmp_path, *overrides, "optimizer.lr=0.3", "trainer.clip_norm=0.5", model=model), tmp_path / "run"
     )
+
+
+@pytest.mark.parametrize("overrides", [["partition=single"], ["partition.cuts=[fold,relu,shared]"]])
+def test_stages_of_simple_modules_are_exact(tmp_path, overrides):
+    layers = {
+        "embed": layer("Embedding", 11, 128),
+        "fold": layer("Sequential", layer("Linear", 128, 128), layer("ReLU", inplace=True)),
+        "block": layer("Linear", 128, 128, bias=False, _repeat_=2),
+        "relu": layer("ReLU", inplace=True),
+        "shared": layer("Linear", 128, 128),
+        "head": layer("Linear", 128, 11),
+    }
+    model = {"layers": layers, "tie": [["block.0.weight", "shared.weight"]], "freeze": ["fold.0.bias"]}
+    model["loss"] = {"_target_": "stagewise.models.loss.SupervisedLoss"}
+    assert_exact(compose(tmp_path, *overrides, model=model, data=SENTENCES), tmp_path / "run")
 
 
 def test_weight_gradients_really_wait_and_keep_to_their_bound():

@@ -5,6 +5,7 @@ import multiprocessing
 import threading
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,16 +17,19 @@ from stagewise.net.connection import unpack
 from stagewise.net.keys import create_key_file, read_key_file
 from stagewise.net.session import CHUNK, CHUNK_BYTES, HEADER, WINDOW_CHUNKS, Session
 
-from support.link_worker import keep_contract
+from support.link_worker import keep_contract, play_every_schedule
 from support.runs import compose, losses, read_json, wait_until
 
 
-@pytest.mark.parametrize("backend", ["rpc", "gloo", "grpc"])
-def test_contract(tmp_path, backend):
+@pytest.mark.parametrize(
+    ("backend", "check"),
+    [*((backend, keep_contract) for backend in ("rpc", "gloo", "grpc", "nccl")), ("nccl", play_every_schedule)],
+)
+def test_contract(tmp_path, backend, check):
     spec = make_spec(stagewise.compose([f"backend={backend}"]))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    ends = [context.Process(target=keep_contract, args=(rank, spec, tmp_path), daemon=True) for rank in range(3)]
+    ends = [context.Process(target=check, args=(rank, spec, tmp_path), daemon=True) for rank in range(3)]
     for end in ends:
         end.start()
     try:
@@ -48,6 +52,15 @@ def test_compression_shrinks_both_directions(tmp_path, backend, method, ratio):
     plain, small = run("plain"), run("small", f"backend.compression={method}")
     assert all(after < ratio * before for before, after in zip(plain, small, strict=True))
     assert losses(tmp_path / "small") == pytest.approx(losses(tmp_path / "plain"), abs=0.02)
+
+
+def test_a_torch_that_deprecates_rpc_gets_one_line(tmp_path, capfd):
+    stagewise.train(compose(tmp_path, "trainer.steps=1"), tmp_path / "run")
+    said = capfd.readouterr().err.splitlines()
+    if torch.__version__ >= "2.16":  # `make test-newest`
+        assert len(said) == 1 and all(word in said[0] for word in ("deprecates RPC", "gloo", "grpc", "nccl"))
+    else:
+        assert said == []
 
 
 def test_too_few_ports_are_explained(tmp_path):

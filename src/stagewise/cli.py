@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -22,8 +23,9 @@ def main() -> None:
         print(f"stagewise {VERSION}")
         return
     arguments = parser.parse_intermixed_args()
+    config_dir = arguments.config_dir or arguments.config_path or _config_dir_being_completed(arguments)
     try:
-        with hydra_app(arguments.config_dir or arguments.config_path, arguments.overrides) as app:
+        with hydra_app(config_dir, arguments.overrides) as app:
             status = _dispatch(app, parser, arguments)
     except StagewiseError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -34,6 +36,13 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     sys.exit(status)
+
+
+def _config_dir_being_completed(arguments: argparse.Namespace) -> str | None:
+    """The shell hands the half-typed line over in a variable."""
+    line = os.environ.get("COMP_LINE", "") if arguments.shell_completion else ""
+    typed = re.search(r"\s(?:--config-dir|-cd)[ =]+(\S+)", line)
+    return typed[1] if typed and os.path.isdir(typed[1]) else None
 
 
 def _dispatch(app: Hydra, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:

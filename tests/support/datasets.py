@@ -1,6 +1,7 @@
 """Small seeded datasets."""
 
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -67,3 +68,9 @@ def witnessed(log):
 
 def from_file(path):
     return TensorDataset(*torch.load(path))
+
+
+class Slow(Augmented):
+    def __getitem__(self, index):
+        time.sleep(0.04)
+        return super().__getitem__(index)

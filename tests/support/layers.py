@@ -95,7 +95,7 @@ class Trap(nn.Module):
         if self.does == "crash":
             ctypes.string_at(0)
         if self.does == "allocate":
-            torch.empty(1 << 45)
+            x.new_empty(1 << 45)
         return {"nan": x * float("nan"), "object": (x, object())}.get(self.does, x)
 
 
@@ -174,6 +174,8 @@ class Awkward(nn.Module):
             return self.linear(self.linear(x).tanh()) + x @ self.linear.weight
         if self.how == "checkpoint":
             return checkpoint(lambda y: self.linear(y).tanh(), x, use_reentrant=False)
+        if self.how == "reentrant twice":
+            return checkpoint(self.linear, checkpoint(self.linear, x, use_reentrant=True).tanh(), use_reentrant=True)
         if self.how == "inner gradient":
             return torch.autograd.grad(self.linear(x).tanh().sum(), x, create_graph=True)[0] + x
         if self.how == "vmap":
@@ -181,3 +183,32 @@ class Awkward(nn.Module):
         if self.how == "shared gradient":
             return self.linear(x) + self.offset.view(1, -1)
         return self.linear(x)
+
+
+class SteepGradient(nn.Module):
+    """Changes nothing in the forward pass, and multiplies the gradient."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return x.detach() + (x - x.detach()) * self.gain
+
+
+class WatchesItsBucket(nn.Module):
+    """Notes, as each backward pass leaves it, whether its linear layer still has a gradient."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log, self.linear = Path(log), nn.Linear(8, 4)
+
+    def forward(self, x):
+        x = x * 1
+        if not x.is_meta:
+            x.register_hook(self._note)
+        return self.linear(x.tanh())
+
+    def _note(self, _):
+        with self.log.open("a") as stream:
+            stream.write("taken\n" if self.linear.weight.grad is None else "held\n")

@@ -24,7 +24,7 @@ class Residual(nn.Module):
 class Skipping(nn.Module):
     """Residuals, a long skip, a layer that runs twice, and state that the forward never uses."""
 
-    def __init__(self, width=16, dropout=0.0):
+    def __init__(self, width=16, dropout=0.0, plain_attribute=True):
         super().__init__()
         self.stem = nn.Linear(8, width)
         self.shared = nn.Linear(width, width)
@@ -33,7 +33,10 @@ class Skipping(nn.Module):
         self.head = nn.Linear(2 * width, 4)
         self.gain = nn.Parameter(torch.rand(width) + 0.5)
         self.register_buffer("offset", torch.linspace(0, 1, width), persistent=False)
-        self.plain = torch.arange(width) / width
+        if plain_attribute:  # which `.to(device)` leaves behind
+            self.plain = torch.arange(width) / width
+        else:
+            self.register_buffer("plain", torch.arange(width) / width)
 
     def forward(self, x):
         skip = h = self.shared(self.stem(x.view(len(x), -1)) + self.offset)

@@ -2,8 +2,15 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
+import huggingface_hub
 import pytest
+
+# Asked in another process: this one forks, and hides the GPUs from most tests.
+_COUNT_GPUS = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+GPUS = int(subprocess.check_output(_COUNT_GPUS)) if shutil.which("nvidia-smi") else 0
 
 
 def need(available, reason):
@@ -14,3 +21,12 @@ def need(available, reason):
 def need_programs(*programs):
     missing = [program for program in programs if not shutil.which(program)]
     need(not missing, f"needs {', '.join(missing)}; .ci/run lists the Debian packages")
+
+
+def downloaded(name):
+    """The name of a model, once its hub has answered."""
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except Exception as error:
+        need(False, f"needs to download {name}: {error}")
+    return name

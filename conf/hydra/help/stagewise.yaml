@@ -1,7 +1,7 @@
 # @package hydra.help
 app_name: stagewise
 header: stagewise trains one PyTorch model across several processes or machines.
-footer: Every key is explained in conf/config.yaml. Hydra's own flags are under --hydra-help.
+footer: Every key is explained in docs/config.md. Hydra's own flags are under --hydra-help.
 template: |
   ${hydra.help.header}
 
@@ -10,6 +10,7 @@ template: |
   stagewise partition=4way trainer.steps=500          choose an option; set a key
   stagewise -m partition=single,2way,4way             sweep, and end with a table
   stagewise --config-dir my_conf model=mine data=mine your own model and data
+  stagewise partition.replicas=2                      two copies of the pipeline share each batch
   stagewise topology=slurm partition=4way             submit to Slurm and follow the job
   stagewise topology=manual topology.master=HOST topology.rank=N   type on each host
   stagewise action=serve                              on a cloud VM; then, at home:

@@ -116,15 +116,15 @@ def _advice(kind: Any, value: object) -> str:
     if typing.get_origin(kind) is Literal:
         return suggest(value, typing.get_args(kind))
     quoted = isinstance(value, str) and re.fullmatch(r"[-+.0-9e]+|true|false|null", value)
-    return f"Give {_describe(kind)}{', without quotes' if quoted else ''}."
+    return f"Give {describe_type(kind)}{', without quotes' if quoted else ''}."
 
 
-def _describe(kind: Any) -> str:
+def describe_type(kind: Any) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
-        return f"{_describe(arguments[0])} {arguments[1]}"
+        return f"{describe_type(arguments[0])} {arguments[1]}"
     if origin in (Union, types.UnionType):
-        return ", or ".join(map(_describe, arguments))
+        return ", or ".join(map(describe_type, arguments))
     if origin is Literal:
         return " or ".join(arguments)
     if origin is tuple:

@@ -149,9 +149,10 @@ class _Fetcher(Dataset[tuple[int, Any]]):
 
     def __getitem__(self, start: int) -> tuple[int, Any]:
         reseed(*self.seed_words, start)
-        indices = self.order[start : start + self.batch_size].tolist()
-        if type(self.dataset) is TensorDataset and self.collate.function is default_collate:
-            return len(indices), [tensor[indices] for tensor in self.dataset.tensors]  # the same, without a loop
+        chosen = self.order[start : start + self.batch_size]
+        if type(self.dataset) is TensorDataset and self.collate.function is default_collate:  # the same, with no loop
+            return len(chosen), [tensor.index_select(0, torch.from_numpy(chosen)) for tensor in self.dataset.tensors]
+        indices = chosen.tolist()
         fetch_many = getattr(self.dataset, "__getitems__", None)
         samples = fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
         return len(indices), self.collate.function(samples)

@@ -14,6 +14,7 @@ from stagewise.planning.schedule import BACKWARD, WEIGHTS, ZERO_BUBBLE, most_hel
 from stagewise.planning.simulation import Forecast, Times, Traffic, simulate
 
 _EXHAUSTIVE_CUTS = 400
+_SMALL_ACTIVATIONS = 256 << 20  # bytes, of a whole batch in the whole model
 _REACH = (-4, -2, -1, 1, 2, 4)
 
 
@@ -55,17 +56,21 @@ class Planner:
     def plan(self, cuts: Sequence[int]) -> Plan:
         spec, survey = self.spec, self.survey
         stages = cut(survey.graph, cuts, self.workers)
-        # Across the internet, only many micro-batches under way hide the round trip.
-        far = spec.trainer.microbatches if spec.topology.kind == "cloud" else None
         return Plan(
             stages=stages,
             edges=connect(survey.graph, stages),
             ties=self._ties(stages),
             schedule="gpipe" if survey.loss_needs_whole_batch else spec.schedule.kind,
-            in_flight=spec.schedule.in_flight or far,
+            in_flight=spec.schedule.in_flight or (spec.trainer.microbatches if self._may_run_ahead() else None),
             smallest_microbatch=2 if any(layer.has_batch_norm for layer in survey.layers) else 1,
             replicas=spec.partition.replicas,
         )
+
+    def _may_run_ahead(self) -> bool:
+        """Many micro-batches under way hide an internet's round trip, and even out the jitter of small steps."""
+        spec, whole = self.spec, sum(layer.activation_bytes for layer in self.survey.layers) * self.microbatches
+        is_small = 0 < whole < _SMALL_ACTIVATIONS and not spec.partition.memory_gb
+        return spec.topology.kind == "cloud" or (is_small and spec.schedule.kind == ZERO_BUBBLE)
 
     def _ties(self, stages: Sequence[StagePlan]) -> tuple[Tie, ...]:
         worker_of = {layer: stage.worker for stage in stages for layer in stage.layers}

@@ -95,11 +95,12 @@ def _merge(orders: list[deque[Action]], workers: tuple[int, ...], backward_time:
 
 def _with_weights(actions: Sequence[Action], microbatches: int, stages: int) -> list[Action]:
     """Two merged products a stage: few are faster, and the early one keeps the end of the step short."""
-    early = microbatches // 2 - 1
+    # Of two stages, the first can wait until it has no forward pass left, and so starts the next step sooner.
+    early = microbatches * 5 // 8 if stages == 2 else microbatches // 2
     filled: list[Action] = []
     for action in actions:
         filled.append(action)
-        if action.kind == BACKWARD and action.stage < stages - 1 and action.microbatch == early:
+        if action.kind == BACKWARD and action.stage < stages - 1 and action.microbatch == early - 1:
             filled.append(action._replace(kind=WEIGHTS))
     held = sorted({action.stage for action in actions})
     return filled + [Action(WEIGHTS, stage, microbatches - 1) for stage in held]

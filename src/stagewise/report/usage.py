@@ -8,12 +8,14 @@ from stagewise.planning.schedule import BACKWARD, FORWARD, UPDATE, WAIT, WEIGHTS
 from stagewise.report.steps import TracedStep
 
 _ACTIONS = (FORWARD, BACKWARD, WEIGHTS)
+_HARDLY_LONGER = 1.3
 
 
 class Usage:
     def __init__(self, steps: list[TracedStep]) -> None:
         self.typical = sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
         self.period = statistics.median(step.seconds for step in steps)
+        self._steps = steps
         self._totals: list[defaultdict[Hashable, float]] = [defaultdict(float) for _ in steps]
         for step, totals in zip(steps, self._totals, strict=True):
             for what, seconds in _amounts(step):
@@ -38,6 +40,15 @@ class Usage:
     def on_the_wire(self, sender: int, receiver: int) -> float:
         """For how long the receiver stood still for a message that had already left."""
         return self._median("wire", sender, receiver)
+
+    def is_latency(self, one: int, other: int) -> bool:
+        """Whether the link's usual message takes hardly longer than its quickest, and so never queues."""
+        transits: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
+        for step in self._steps:
+            for (sender, receiver, _), (left, arrived) in step.transfers().items():
+                transits[sender, receiver].append(arrived - left)
+        both = [transits[ends] or [0.0] for ends in ((one, other), (other, one))]
+        return sum(map(statistics.mean, both)) < _HARDLY_LONGER * sum(map(min, both))
 
 
 def _amounts(step: TracedStep) -> Iterator[tuple[Hashable, float]]:

@@ -29,7 +29,7 @@ def judge(layout: Layout, usage: Usage) -> tuple[str, list[str]]:
     worst = max(case.slow_stage(), case.slow_link(), case.slow_data(), case.slow_sums())
     if worst.gain < 2 * _WORTH_NAMING and (crowding := case.crowding()):
         worst = crowding
-    elif worst.gain < max(_WORTH_NAMING, case.idle / 3):  # it explains too little
+    elif case.idle >= 2 * _WORTH_NAMING and worst.gain < max(_WORTH_NAMING, case.idle / 3):  # it explains too little
         worst = case.bubble()
     if worst.gain >= _WORTH_NAMING:
         return worst.text, worst.overrides
@@ -114,9 +114,14 @@ class _Case:
             f"{self._share(seconds)} of a step waiting for messages that are on their way."
         )
         gain = min(self.idle, seconds / self._usage.period)
+        if self._usage.is_latency(low, high):
+            text += " The round trip costs most. Larger batches make fewer of them, but change what is learned."
+            return Finding(gain, text, [self._larger_batches()])
         if backend.compression == "int8" or backend.device_maps or backend.kind == "nccl":
             return Finding(gain, f"{text} A narrower cut may send less.", self._measuring())
-        return Finding(gain, f"{text} Compression sends less, but rounds it.", ["backend.compression=int8"])
+        return Finding(
+            gain, f"{text} Compression sends less, but changes the result a little.", ["backend.compression=int8"]
+        )
 
     def slow_data(self) -> Finding:
         loaders = self._spec.data.num_workers

@@ -6,6 +6,7 @@ functorch transforms, and gradients that a layer takes by itself.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -38,22 +39,51 @@ class Deferral(TorchFunctionMode):
         return any(part.dim() == 2 and part.numel() >= _SMALLEST_WEIGHT for part in parameters)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _LINEAR and not kwargs and self._can_defer(*args):
-            return _Linear.apply(self, *args, *[None] * (3 - len(args)))
-        return func(*args, **(kwargs or {}))
+        if kwargs:
+            return func(*args, **kwargs)
+        if func in _LINEAR and self._can_defer(*args):
+            return _apply_linear(self, *args) if len(args) == 3 else _apply_linear(self, *args, None)
+        return func(*args)
+
+    def take_over(self, modules: Iterable[nn.Module]) -> None:
+        """For a stage of nothing but torch's simplest modules, which then needs no watching."""
+        for module in modules:
+            if type(module) is nn.Linear and self._has_plain(module.weight, module.bias):
+                vars(module)["forward"] = functools.partial(self._simple_linear, module.weight, module.bias)
+
+    def _simple_linear(self, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+        """Autograd sees constant weights, and so finds only the input's gradient, by its own fast code."""
+        if not (torch.is_grad_enabled() and _is_dense(input)):
+            return functional.linear(input, weight, bias)
+        if not input.requires_grad:
+            return _apply_linear(self, input, weight, bias)
+        rows = _as_rows(input)
+        output = functional.linear(rows, weight.data, None if bias is None else bias.data)
+        node: Any = output.grad_fn
+        node.register_prehook(functools.partial(self._note, weight, bias, [rows], rows._version))
+        return output if rows is input else output.view(*input.shape[:-1], output.shape[1])
+
+    def _note(self, weight: Tensor, bias: Tensor | None, boxed: list[Tensor], version: int, gradients: Any) -> None:
+        if (input := boxed.pop())._version != version:
+            raise RuntimeError("the input of a linear layer has been modified by an inplace operation")
+        if gradients[0] is not None:
+            self.put_off(weight, bias, input.data, gradients[0])
 
     def _can_defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         return (
-            self._is_plain(weight)
-            and id(weight) in self._large
-            and (bias is None or (self._is_plain(bias) and bias.shape == weight.shape[:1]))
-            and type(input) is Tensor
-            and input.layout == torch.strided
-            and not input.is_nested
+            self._has_plain(weight, bias)
+            and _is_dense(input)
             and torch.is_grad_enabled()
-            and not torch.is_autocast_enabled(input.device.type)
+            and not torch._C._is_any_autocast_enabled()
             and not torch._C._are_functorch_transforms_active()
             and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        )
+
+    def _has_plain(self, weight: Tensor, bias: Tensor | None) -> bool:
+        return (
+            id(weight) in self._large
+            and self._is_plain(weight)
+            and (bias is None or (self._is_plain(bias) and bias.shape == weight.shape[:1]))
         )
 
     def _is_plain(self, parameter: Tensor) -> bool:
@@ -126,6 +156,10 @@ class _Pending:
                 bias.grad = gradient.sum(0) if bias.grad is None else bias.grad.add_(gradient.sum(0))
 
 
+def _is_dense(input: Any) -> bool:
+    return type(input) is Tensor and input.layout is torch.strided and not input.is_nested
+
+
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
 
@@ -145,10 +179,14 @@ class _Linear(torch.autograd.Function):
         if (gradient := incoming[0]) is None:
             return None, None, None, None
         input, weight = ctx.saved_tensors
-        input_gradient = gradient @ weight if ctx.needs_input_grad[1] else None
+        input_gradient = gradient.matmul(weight) if ctx.needs_input_grad[1] else None
         if ctx.deferral.is_collecting and not torch.is_grad_enabled():
             ctx.deferral.put_off(*ctx.parameters, input.detach(), gradient)
             return None, input_gradient, None, None
         rows = _as_rows(gradient)
         bias_gradient = rows.sum(0) if ctx.needs_input_grad[3] else None
         return None, input_gradient, rows.T @ _as_rows(input), bias_gradient
+
+
+# Function.apply itself only prepares for functorch, which is ruled out here, and costs as much as the call.
+_apply_linear: Any = vars(torch._C._FunctionBase)["apply"].__get__(None, _Linear)

@@ -21,9 +21,12 @@ from stagewise.seeding import reseed
 from stagewise.tracebacks import describe_exception
 from stagewise.tree import describe
 
-# Seeding costs as much as a small layer does, and these draw no random numbers.
-_NEVER_RANDOM = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.ReLU, nn.GELU, nn.Tanh, nn.Flatten, nn.Identity)
-_CONTAINERS = (nn.Module, nn.ModuleList, nn.Sequential)
+# These draw no random numbers, and take no gradients by themselves. Seeding and watching cost as much as they do.
+_SIMPLE = (
+    *(nn.Module, nn.ModuleList, nn.Sequential, nn.Identity, nn.Flatten),
+    *(nn.Linear, nn.LayerNorm, nn.Embedding, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh),
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,7 +38,7 @@ class Stage:
         self.outgoing = [edge for edge in plan.edges if edge.source == own.index]
         self._layers = [part.layers[name] for name in own.layers]
         self.output = self._layers[-1].layer.outputs[-1]
-        self._random = {built.layer.name for built in self._layers if _may_be_random(built)}
+        self._random = {built.layer.name for built in self._layers if not _is_simple(built)}
         self._recompute, self._autocast = spec.schedule.recompute, _AUTOCAST.get(spec.trainer.precision)
         kept = {name for edge in self.outgoing for name in edge.values}
         last_reader = {name: built.layer.name for built in self._layers for name in built.layer.inputs}
@@ -47,6 +50,10 @@ class Stage:
         is_eager = not (self._recompute or self._autocast or spec.trainer.compile)
         defers = plan.schedule == ZERO_BUBBLE and is_eager and Deferral.may_help(self.trained)
         self.deferral = Deferral(self.trained, spec.schedule.defer_mb * 2**20) if defers else None
+        self._watcher = self.deferral
+        if self.deferral and not self._random:
+            self.deferral.take_over(module for built in self._layers for module in built.module.modules())
+            self._watcher = None
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._autocast) if self._autocast else contextlib.nullcontext()
@@ -56,7 +63,7 @@ class Stage:
     ) -> None:
         """Adds the layers' outputs to `values`, and drops each after its last use. `entering` is told each layer."""
         training = torch.is_grad_enabled()
-        with self.precision(), self.deferral if self.deferral and training else contextlib.nullcontext():
+        with self.precision(), self._watcher if self._watcher and training else contextlib.nullcontext():
             for built in self._layers:
                 layer = built.layer
                 entering(layer.name)
@@ -86,7 +93,7 @@ class Stage:
             return
         try:
             with self.deferral.collecting() if self.deferral else contextlib.nullcontext():
-                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+                torch.autograd.backward(*zip(*roots, strict=True))
         except Exception as error:
             names = listing(built.layer.name for built in self._layers)
             raise self._failure(f"the backward pass failed in one of the layers {names}", error) from error
@@ -100,7 +107,11 @@ class Stage:
         return StagewiseError(f"{what}:\n{describe_exception(error)}{advice}")
 
 
-def _may_be_random(built: BuiltLayer) -> bool:
-    modules = list(built.module.modules())
-    plain = all(type(module) in _NEVER_RANDOM + _CONTAINERS and not module._forward_hooks for module in modules)
-    return not (plain and built.runs_only_its_modules)
+def _is_simple(built: BuiltLayer) -> bool:
+    """None of the user's code runs in it."""
+    return built.runs_only_its_modules and all(
+        type(module) in _SIMPLE
+        and "forward" not in vars(module)
+        and not any(getattr(module, hooks) for hooks in _HOOKS)
+        for module in built.module.modules()
+    )

@@ -7,6 +7,7 @@ All is little-endian, and arrays are in row-major order. The header is
 A tensor with the compression "aside" has no array here: the backend carries it from GPU to GPU.
 """
 
+import functools
 import json
 import math
 import struct
@@ -29,6 +30,8 @@ MAX_AXES = 25
 _PREFIX = struct.Struct("<2sHIQ")
 _ALIGNMENT = 64
 _ASIDE = "aside"
+_LONGEST_KEPT_HEADER = 2048
+_JSON = json.JSONDecoder()
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
@@ -55,6 +58,13 @@ class _Entry(NamedTuple):
     compression: str
 
 
+class _Contents(NamedTuple):
+    skeleton: Any
+    entries: list[_Entry]
+    parts: list[list[tuple[int, torch.dtype, int]]]  # each entry's arrays: start, type and length
+    size: int
+
+
 def check_sendable(tensor: torch.Tensor) -> None:
     if dtype_name(tensor.dtype) not in _DTYPES or tensor.layout != torch.strided or tensor.dim() > MAX_AXES:
         raise StagewiseError(
@@ -79,7 +89,7 @@ def encode(
         entries.append(_Entry(dtype_name(tensor.dtype), list(tensor.shape), tensor.requires_grad, method))
         arrays += [] if method == _ASIDE else compression.compress(plain, method)
     header = _to_json([key, skeleton, entries]).encode()
-    starts, size = _place(len(header), [array.nbytes for array in arrays])
+    starts, size = _place(_PREFIX.size + len(header), [array.nbytes for array in arrays])
     if len(header) > MAX_HEADER_BYTES or size > MAX_MESSAGE_BYTES:
         raise StagewiseError(
             f"a message of {in_bytes(size)} is over the limit of 8 GiB of tensors and 4 MiB of other values. "
@@ -99,30 +109,24 @@ def encode(
 def decode(message: Bytes, aside: Sequence[torch.Tensor] = ()) -> tuple[str, Any]:
     """The tensors share the message's memory. All sizes are checked against it before any is made."""
     try:
-        key, skeleton, entries, header_bytes = _read_header(message)
-        layouts = [
-            []
-            if entry.compression == _ASIDE
-            else compression.layout(entry.compression, _DTYPES[entry.dtype], math.prod(entry.shape))
-            for entry in entries
-        ]
-        starts, size = _place(header_bytes, [dtype.itemsize * count for parts in layouts for dtype, count in parts])
-        if size != len(message):
-            raise ValueError(f"it has {len(message)} bytes but describes {size}")
-        remaining, carried = iter(starts), list(aside)
-        tensors = []
-        for entry, parts in zip(entries, layouts, strict=True):
-            arrays = [_array(message, next(remaining), dtype, count) for dtype, count in parts]
-            flat = compression.expand(arrays, entry.compression, _DTYPES[entry.dtype]) if parts else carried.pop(0)
+        key, contents, base = _read_header(message)
+        carried, tensors = list(aside), []
+        for entry, parts in zip(contents.entries, contents.parts, strict=True):
+            arrays = [_array(message, base + start, dtype, count) for start, dtype, count in parts]
+            if entry.compression == "none":
+                flat = arrays[0]
+            else:
+                flat = compression.expand(arrays, entry.compression, _DTYPES[entry.dtype]) if parts else carried.pop(0)
             tensors.append(flat.view(entry.shape).detach().requires_grad_(entry.requires_grad))
-        return key, unflatten(skeleton, tensors)
+        return key, unflatten(contents.skeleton, tensors)
     except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
         raise MalformedMessage(f"a malformed message arrived: {str(error)[:200]}") from None
 
 
 def set_aside_in(message: Bytes) -> list[tuple[torch.dtype, list[int]]]:
     """The type and shape of each tensor that travels beside the message, in order."""
-    return [(_DTYPES[entry.dtype], entry.shape) for entry in _read_header(message)[2] if entry.compression == _ASIDE]
+    entries = _read_header(message)[1].entries
+    return [(_DTYPES[entry.dtype], entry.shape) for entry in entries if entry.compression == _ASIDE]
 
 
 def announced_length(start: Bytes) -> int:
@@ -132,17 +136,41 @@ def announced_length(start: Bytes) -> int:
     return length
 
 
-def _read_header(message: Bytes) -> tuple[str, Any, list[_Entry], int]:
+def _read_header(message: Bytes) -> tuple[str, _Contents, int]:
+    """The key, what follows it, and where the arrays begin."""
     if announced_length(message) != len(message):
         raise ValueError("it is not as long as it says")
-    length = _PREFIX.unpack_from(message.data)[2]
-    if length > min(MAX_HEADER_BYTES, len(message) - _PREFIX.size):
+    end = _PREFIX.size + _PREFIX.unpack_from(message.data)[2]
+    if end > min(_PREFIX.size + MAX_HEADER_BYTES, len(message)):
         raise ValueError("its header is too long")
-    key, skeleton, listed = json.loads(message[_PREFIX.size : _PREFIX.size + length].tobytes().decode())
+    header = str(message.data[_PREFIX.size : end], "utf-8")
+    if not header.startswith('["'):
+        raise ValueError("its header has no key")
+    key, key_end = _JSON.raw_decode(header, 1)
+    rest = header[key_end:]
+    contents = _read_contents(rest) if len(rest) < _LONGEST_KEPT_HEADER else _read_contents.__wrapped__(rest)
+    base = end + -end % _ALIGNMENT if any(contents.parts) else end
+    if base + contents.size != len(message):
+        raise ValueError(f"it has {len(message)} bytes but describes {base + contents.size}")
+    return key, contents, base
+
+
+@functools.lru_cache(maxsize=256)
+def _read_contents(header_after_key: str) -> _Contents:
+    """Most messages differ only in their keys."""
+    _, skeleton, listed = json.loads('[""' + header_after_key)
     entries = [_Entry(*entry) for entry in listed]
-    if type(key) is not str or not all(map(_is_sound, entries)):
+    if not all(map(_is_sound, entries)):
         raise ValueError("its header describes no valid tensors")
-    return key, skeleton, entries, length
+    layouts = [
+        []
+        if own.compression == _ASIDE
+        else compression.layout(own.compression, _DTYPES[own.dtype], math.prod(own.shape))
+        for own in entries
+    ]
+    starts, size = _place(0, [dtype.itemsize * count for layout in layouts for dtype, count in layout])
+    remaining = iter(starts)
+    return _Contents(skeleton, entries, [[(next(remaining), *array) for array in layout] for layout in layouts], size)
 
 
 def _is_sound(entry: _Entry) -> bool:
@@ -158,8 +186,9 @@ def _is_sound(entry: _Entry) -> bool:
     )
 
 
-def _place(header_bytes: int, sizes: list[int]) -> tuple[list[int], int]:
-    starts, end = [], _PREFIX.size + header_bytes
+def _place(end: int, sizes: list[int]) -> tuple[list[int], int]:
+    """Where each array starts, after `end` bytes of other things, and where the last one ends."""
+    starts = []
     for size in sizes:
         starts.append(end + -end % _ALIGNMENT)
         end = starts[-1] + size

@@ -1,5 +1,9 @@
-"""backend=rpc: each message is one call over TensorPipe. No other file imports torch.distributed.rpc."""
+"""backend=rpc: messages are calls over TensorPipe. No other file imports torch.distributed.rpc.
 
+An empty answer costs nearly as much as a message. So a call is left open, and the next message back is its answer.
+"""
+
+import functools
 import os
 import warnings
 from collections import deque
@@ -10,12 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import rpc
+from torch.futures import Future
 
 from stagewise.errors import StagewiseError
 from stagewise.transport.codec import Bytes
 from stagewise.transport.link import Link, Site
 from stagewise.transport.store import BoardStore
 
+_MOST_OPEN_CALLS = 16
 _link: "RpcLink"
 
 
@@ -36,7 +42,7 @@ class RpcLink(Link):
         global _link
         super().__init__(site)
         _link = self
-        self._calls: deque[tuple[int, Any]] = deque()
+        self._open_calls: dict[int, deque[Future[Any]]] = {peer: deque() for peer in site.peers}
         # Without both, torch listens on whatever the host's name resolves to, often 127.0.1.1.
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = site.interface
         store = BoardStore(site.board)
@@ -61,15 +67,33 @@ class RpcLink(Link):
         self._peers = {peer: rpc.get_worker_info(f"worker-{peer}") for peer in site.peers}
 
     def _transmit(self, peer: int, message: Bytes, aside: Sequence[Tensor]) -> None:
-        # The replies carry nothing but errors, so they are looked at in passing and never awaited.
-        while self._calls and self._calls[0][1].done():
-            called, reply = self._calls.popleft()
-            try:
-                reply.wait()
-            except RuntimeError as error:
-                self._lose(called, error)
-        arguments = (self.site.rank, torch.from_numpy(message), *aside)
-        self._calls.append((peer, rpc.rpc_async(self._peers[peer], _accept, arguments)))
+        tensor = torch.from_numpy(message)
+        if not aside and (answer := self._take_open_call(peer)):
+            answer.set_result(tensor)
+        else:
+            call = rpc.rpc_async(self._peers[peer], _accept, (self.site.rank, tensor, *aside))
+            call.add_done_callback(functools.partial(self._on_answer, peer))
+
+    def _take_open_call(self, peer: int) -> "Future[Any] | None":
+        try:
+            return self._open_calls[peer].popleft()
+        except IndexError:
+            return None
+
+    def _on_call(self, peer: int, message: Tensor, aside: Sequence[Tensor]) -> "Future[Any]":
+        answer: Future[Any] = Future()
+        self._open_calls[peer].append(answer)
+        self._deliver(peer, message.numpy(), aside)
+        if len(self._open_calls[peer]) > _MOST_OPEN_CALLS and (oldest := self._take_open_call(peer)):
+            oldest.set_result(None)
+        return answer
+
+    def _on_answer(self, peer: int, call: "Future[Any]") -> None:
+        try:
+            if (message := call.value()) is not None:
+                self._deliver(peer, message.numpy())
+        except RuntimeError as error:
+            self._lose(peer, error)
 
     def _carries(self, peer: int, tensor: Tensor) -> bool:
         return peer in self._mapped and tensor.device == self._mapped[peer]
@@ -79,9 +103,10 @@ class RpcLink(Link):
         rpc.shutdown(graceful=False)
 
 
-def _accept(peer: int, message: Tensor, *aside: Tensor) -> None:
+@rpc.functions.async_execution  # type: ignore[untyped-decorator]
+def _accept(peer: int, message: Tensor, *aside: Tensor) -> "Future[Any]":
     for tensor in aside:  # it arrives on a stream of the call's own
         computing = torch.cuda.default_stream(tensor.device)
         computing.wait_stream(torch.cuda.current_stream(tensor.device))
         tensor.record_stream(computing)
-    _link._deliver(peer, message.numpy(), aside)
+    return _link._on_call(peer, message, aside)
