@@ -1,4 +1,4 @@
-"""Seconds from the end of one job of a local sweep to the first finished step of the next.
+"""Seconds from the end of one job of a local sweep to the first step of the next.
 
 python benchmarks/sweep_start.py
 """
@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from common import scratch, spread
-from support.runs import TRAIN, Command
+from support.runs import TRAIN, Command, metrics
 
-JOBS = 6
+JOBS = 10
 
 with scratch() as name:
     folder, seen = Path(name), {}
@@ -23,4 +23,7 @@ with scratch() as name:
             time.sleep(0.005)
         seen[job, file] = time.monotonic()
     command.finish()
-print(spread([seen[job, "metrics.jsonl"] - seen[job - 1, "summary.json"] for job in range(1, JOBS)]), "s")
+    later = range(1, JOBS)
+    ends = [seen[job, "metrics.jsonl"] - seen[job - 1, "summary.json"] for job in later]
+    starts = [end - metrics(folder / str(job))[0]["seconds"] for job, end in zip(later, ends, strict=True)]
+print(f"it begins after {spread(starts)} s, and has ended after {spread(ends)} s")

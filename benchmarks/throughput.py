@@ -32,6 +32,8 @@ def one_round(directory, name, quick):
     for schedule in ["1F1B"] if quick else peers.SCHEDULES:
         seconds[f"pipelining, {schedule}"] = peers.run(peers.torch_pipelining, 2, name, schedule, False)
     seconds[ONE_CORE] = peers.run(peers.one_process, 1, name, 1, MICROBATCHES)
+    # Two unconnected copies of that: the most that any way of sharing its work could reach on this machine.
+    seconds["two of those at once, added up"] = peers.run(peers.one_process, 2, name, 1, MICROBATCHES) / 2
     if not quick:
         best = min(peers.SCHEDULES, key=lambda schedule: seconds[f"pipelining, {schedule}"])
         seconds["its best, with our allocator tuning"] = peers.run(peers.torch_pipelining, 2, name, best, True)

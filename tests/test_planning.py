@@ -95,6 +95,13 @@ def test_the_simulator_gives_the_textbook_bubble(kind, stages, microbatches):
     assert played.idle_share == pytest.approx((stages - 1) / (microbatches + stages - 1))
 
 
+@given(st.integers(2, 8), st.integers(1, 70))
+def test_zero_bubble_is_never_slower_than_1f1b_however_many_microbatches(stages, microbatches):
+    workers = tuple(range(stages))
+    ours, plain = (forecast(schedule(kind, workers, microbatches), workers) for kind in ("zero_bubble", "1f1b"))
+    assert ours.step_seconds <= plain.step_seconds
+
+
 def test_better_schedules_idle_less_and_a_slow_link_is_the_limit():
     assert forecast(schedule("zero_bubble", (0, 1), 8), (0, 1)).idle_share == 0
     plain, dealt = (forecast(schedule("1f1b", own, 8), own) for own in ((0, 1, 2, 3), (0, 1, 2, 3) * 2))

@@ -159,7 +159,7 @@ def test_the_trace(reference, tmp_path):
     for pid in range(1, 5):
         own = [span for span in spans if span["pid"] == pid]
         assert all(one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(own))
-    forwards = {(span["pid"], span["name"]): span["ts"] for span in spans if span["args"]["step"] == 17}
+    forwards = {(span["pid"], span["name"]): span["ts"] for span in spans[::-1] if span["args"]["step"] == 17}
     assert forwards[1, "forward 0"] < forwards[2, "forward 0"] < forwards[1, "backward 0"]
     assert forwards[1, "data"] < forwards[3, "forward 2"] < forwards[4, "forward 2"]
     untraced = reference("trainer.trace_every=0")

@@ -6,8 +6,9 @@ With 3 stages and 4 micro-batches (F forward, B backward, W the weight gradients
                  1  .  F0 F1 F2 F3 .  .  B0 B1 B2 B3               .  F0 F1 .  B0 F2 B1 F3 B2 .  B3
                  2  .  .  F0 F1 F2 F3 B0 B1 B2 B3                  .  .  F0 B0 F1 B1 F2 B2 F3 B3
 
-zero_bubble is 1f1b with short backward passes, which compute only the gradients that the stage before waits for. A
-stage catches up on its weight gradients half-way and at the end, while the stages after it have work in hand.
+zero_bubble is 1f1b with short backward passes, which compute only the gradients that the stage before waits for. In a
+long step, all stages catch up on their weight gradients at the same intervals. Of the last few micro-batches, a stage
+does some early and the rest at the end, while the stages after it have work in hand.
 """
 
 import functools
@@ -20,6 +21,7 @@ FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"
 # What else a worker spends a step on:
 UPDATE, DATA, WAIT, REDUCE = "update", "data", "wait", "reduce"
 ZERO_BUBBLE = "zero_bubble"
+_MERGED = 8  # micro-batches whose weight gradients are computed together
 
 
 class Action(NamedTuple):
@@ -94,13 +96,17 @@ def _merge(orders: list[deque[Action]], workers: tuple[int, ...], backward_time:
 
 
 def _with_weights(actions: Sequence[Action], microbatches: int, stages: int) -> list[Action]:
-    """Two merged products a stage: few are faster, and the early one keeps the end of the step short."""
+    """Few merged products are faster, but a stage that catches up on many at once starves the others."""
+    ending = min(microbatches, max(_MERGED, 2 * stages))
+    steady = microbatches - ending
     # Of two stages, the first can wait until it has no forward pass left, and so starts the next step sooner.
-    early = microbatches * 5 // 8 if stages == 2 else microbatches // 2
+    early = steady + (ending * 5 // 8 if stages == 2 else ending // 2)
     filled: list[Action] = []
     for action in actions:
         filled.append(action)
-        if action.kind == BACKWARD and action.stage < stages - 1 and action.microbatch == early - 1:
+        done = action.microbatch + 1
+        is_due = (done <= steady and (steady - done) % _MERGED == 0) or (done == early and action.stage < stages - 1)
+        if action.kind == BACKWARD and is_due:
             filled.append(action._replace(kind=WEIGHTS))
     held = sorted({action.stage for action in actions})
     return filled + [Action(WEIGHTS, stage, microbatches - 1) for stage in held]
