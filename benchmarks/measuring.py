@@ -5,6 +5,7 @@ Timed and untimed steps alternate in fours within one run, so that the machine's
 python benchmarks/measuring.py
 """
 
+import math
 import statistics
 import subprocess
 import time
@@ -25,7 +26,8 @@ STEPS = {"mlp": 1608, "transformer": 168}
 def tracing_cost(directory, name):
     run_dir = train_here(directory, *OVERRIDES[name], f"trainer.steps={STEPS[name]}", "trainer.trace_every=8")
     seconds = [record["seconds"] for record in metrics(run_dir)][8:]
-    costs = [sum(seconds[at : at + 4]) / sum(seconds[at + 4 : at + 8]) - 1 for at in range(0, len(seconds), 8)]
+    # Logarithms, since the mean of noisy ratios lies above 1 even where nothing differs.
+    costs = [math.log(sum(seconds[at : at + 4]) / sum(seconds[at + 4 : at + 8])) for at in range(0, len(seconds), 8)]
     cost, error = statistics.mean(costs), statistics.stdev(costs) / len(costs) ** 0.5
     shares = {steps: statistics.mean(is_traced(number, None) for number in range(steps)) for steps in (60, 1000)}
     by_default = ", ".join(f"{share * cost:+.2%} of {steps} steps" for steps, share in shares.items())

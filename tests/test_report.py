@@ -173,7 +173,7 @@ def test_clocks_are_aligned_to_within_half_a_round_trip_a_hop(later, there, back
     for rank in range(len(later)):
         for (sender, receiver), delay in (((rank, rank + 1), there), ((rank + 1, rank), back)):
             for key, queued in (("a", 0.0), ("b", 0.3)):
-                workers[sender].sent.append((receiver, key, 5 + clocks[sender]))
+                workers[sender].sent.append((receiver, key, 5 + clocks[sender], 5 + clocks[sender]))
                 workers[receiver].arrived.append((sender, key, 5 + delay + queued + clocks[receiver]))
     for hops, (found, true) in enumerate(zip(clock_offsets([TracedStep(1, workers)]), clocks, strict=True)):
         assert abs(found - true) <= hops * max(there, back) + 1e-6

@@ -10,6 +10,7 @@ import stagewise
 from stagewise import StagewiseError
 from stagewise.model.outline import counting_saved
 from stagewise.runtime.deferral import Deferral
+from stagewise.runtime.interception import Interception
 from stagewise.runtime.recompute import call_recomputing
 
 from support.cases import SENTENCES, wide_model
@@ -55,7 +56,7 @@ def test_weight_gradients_really_wait_and_keep_to_their_bound():
     deferral = Deferral(linear.parameters(), most_bytes=2 * 2 * 4 * 128 * 4)
     has_gradient = []
     for _ in range(3):
-        with deferral:
+        with Interception(deferral):
             output = linear(torch.ones(4, 128))
         with deferral.collecting():
             output.sum().backward()

@@ -11,9 +11,8 @@ from stagewise.cluster.coordinator import coordinate
 from stagewise.cluster.job import Job
 from stagewise.cluster.topology import Topology
 from stagewise.errors import StagewiseError
-from stagewise.report.metrics import Digest
-from stagewise.report.page import RunPage
 from stagewise.report.result import SUMMARY, RunResult
+from stagewise.report.run import record_unattended
 from stagewise.report.terminal import complain
 
 
@@ -35,10 +34,9 @@ def launch(job: Job) -> RunResult:
 def refuse(run_dir: Path, error: object) -> RunResult:
     complain(error)
     result = RunResult(run_dir, "failed", str(error))
-    if not (run_dir / SUMMARY).exists():
+    if os.access(run_dir, os.W_OK) and not (run_dir / SUMMARY).exists():
         with contextlib.suppress(OSError):
-            RunPage().write(result, Digest(run_dir))
-            result.write()
+            record_unattended(result)
     return result
 
 

@@ -4,11 +4,12 @@ import contextlib
 
 from stagewise.cluster.attempt import Attempt
 from stagewise.cluster.crew import Crew, await_all
+from stagewise.cluster.fit import check_fit
 from stagewise.cluster.fleet import Fleet, HostLost, Interrupted
 from stagewise.cluster.job import Job
 from stagewise.cluster.origin import Origin
 from stagewise.cluster.prepared import Prepared, prepare
-from stagewise.cluster.sizing import check_fit, choose_plan
+from stagewise.cluster.sizing import choose_plan
 from stagewise.cluster.topology import Topology
 from stagewise.errors import Fault, StagewiseError, counted
 from stagewise.net.connection import Message

@@ -2,15 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hydra import version as hydra_version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -22,6 +24,21 @@ from stagewise.config.user_files import UserConfigSource
 from stagewise.errors import StagewiseError, suggest
 
 PRIMARY = "config"
+
+
+class _QuickHelp(Hydra):
+    def format_config_groups(self, predicate: Callable[[str], bool], compact: bool = True) -> str:
+        """Hydra's own copies all its configs for each folder that it lists, which takes over a second."""
+        assert isinstance(self.config_loader, ConfigLoaderImpl)
+        listed = self.config_loader.repository.get_group_options
+
+        def lines(parent: str) -> Iterator[str]:
+            for group in (f"{parent}/{name}".lstrip("/") for name in listed(parent, ObjectType.GROUP)):
+                if predicate(group) and (options := listed(group, ObjectType.CONFIG)):
+                    yield f"{group}: {', '.join(options)}\n"
+                yield from lines(group)
+
+        return "".join(lines(""))
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
@@ -41,7 +58,7 @@ def hydra_app(config_dir: str | Path | None, overrides: Sequence[str]) -> Iterat
         search_path.prepend("user", f"user://{_checked(Path(config_dir))}", SearchPathQuery(provider="main"))
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
-    app = Hydra.create_main_hydra2(task_name="stagewise", config_search_path=search_path)
+    app = _QuickHelp.create_main_hydra2(task_name="stagewise", config_search_path=search_path)
     try:
         yield app
     except (HydraException, OmegaConfBaseException) as error:

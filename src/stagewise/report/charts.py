@@ -1,8 +1,9 @@
 """The pages' charts, as SVG. They hold only numbers and stagewise's own words; users' names stand beside them."""
 
+import contextlib
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -19,6 +20,16 @@ _WIDTH = 10.0  # inches
 _TEXT = "#57606a"
 
 
+@contextlib.contextmanager
+def _own_style() -> Iterator[None]:
+    """The user's matplotlibrc may ask for LaTeX, or for white on black."""
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams["svg.fonttype"] = "none"
+        yield
+
+
+@_own_style()
 def loss_chart(digest: Digest) -> str:
     axes = _axes(3.0, "step", "loss")
     if points := digest.loss.points:
@@ -32,6 +43,7 @@ def loss_chart(digest: Digest) -> str:
     return _svg(axes, "loss")
 
 
+@_own_style()
 def overlaid_losses(digests: Sequence[Digest]) -> str:
     """Earlier curves are wider, since jobs that learn the same lie exactly on top of each other."""
     axes = _axes(3.4, "step", "training loss")
@@ -49,6 +61,7 @@ def overlaid_losses(digests: Sequence[Digest]) -> str:
     return _svg(axes, "losses")
 
 
+@_own_style()
 def timeline_chart(step: TracedStep, ranks: Sequence[int]) -> str:
     axes = _axes(0.7 + min(0.42 * len(ranks), 1 + 0.2 * len(ranks)), "milliseconds", "worker")
     end = max(own.spans[-1].end for own in step.workers) - step.start
@@ -90,7 +103,7 @@ def _axes(height: float, x_label: str, y_label: str) -> Axes:
 def _svg(axes: Axes, name: str) -> str:
     figure, text = axes.figure, io.StringIO()
     assert isinstance(figure, Figure)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    matplotlib.rcParams["svg.hashsalt"] = name
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = text.getvalue()
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])  # two charts would repeat these

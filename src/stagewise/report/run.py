@@ -70,10 +70,11 @@ class RunReport:
             stream.write(content)
 
     def planned(self, planner: Planner, plan: Plan, workers: list[dict[str, Any]]) -> None:
-        self._page.spec, self._page.layout = planner.spec, Layout(planner, plan, workers)
+        self._page.spec, self._page.layout = planner.spec, self._page.layout or Layout(planner, plan, workers)
 
     def workers_joined(self, workers: list[dict[str, Any]]) -> None:
         self._traced.expect(len(workers))
+        self._page.layout = self._page.layout and dataclasses.replace(self._page.layout, workers=workers)
         write_json(self.run_dir / "workers.json", workers)
 
     def training_began(self, total_steps: int | None) -> None:
@@ -101,11 +102,11 @@ class RunReport:
         digest, steps, page = Digest(self.run_dir), self._traced.aligned(), self._page
         result = dataclasses.replace(result, **digest.totals)
         result.workers = [{"rank": rank, **own} for rank, own in sorted(self.figures.items())]
-        if steps and page.layout:
-            self._add_timings(result, steps, page.layout)
+        if steps and (layout := page.layout):
+            _write(self.run_dir / TRACE, lambda: self._add_timings(result, steps, layout))
         if result.status == "failed" or (page.spec and page.spec.action == "train"):
-            self._write(PAGE, lambda: page.write(result, digest, resume_command))
-        self._write(SUMMARY, result.write)
+            _write(self.run_dir / PAGE, lambda: page.write(result, digest, resume_command))
+        _write(self.run_dir / SUMMARY, result.write)
         self._show_ending(result, resume_command)
         return result
 
@@ -115,13 +116,7 @@ class RunReport:
         for figures in result.workers:
             if layout.devices_of(figures["rank"]) != "cpu":  # the process may wait while its GPU works
                 figures["busy_fraction"] = round(min(1.0, usage.computing(figures["rank"]) / usage.period), 4)
-        self._write(TRACE, lambda: write_trace(self.run_dir, steps, layout))
-
-    def _write(self, name: str, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except OSError as error:
-            terminal.warn(f"{self.run_dir / name} cannot be written: {error.strerror}.")
+        write_trace(self.run_dir, steps, layout)
 
     def _show_ending(self, result: RunResult, resume_command: str | None) -> None:
         if result.status == "failed":
@@ -140,6 +135,20 @@ class RunReport:
             self.note(f"Completed. Results are in {shown_path(self.run_dir)}")
         if resume_command:
             self.note(f"To go on from the last checkpoint:\n  {resume_command}")
+
+
+def record_unattended(result: RunResult) -> None:
+    """For a run whose coordinator never started, or was killed."""
+    _write(result.run_dir / PAGE, lambda: RunPage().write(result, Digest(result.run_dir)))
+    result.write()
+
+
+def _write(path: Path, write: Callable[[], None]) -> None:
+    """The run is over, and no trouble with one file may cost it the others."""
+    try:
+        write()
+    except Exception as error:
+        terminal.warn(f"{path} cannot be written: {getattr(error, 'strerror', None) or repr(error)}.")
 
 
 def shown_path(path: Path) -> str:

@@ -2,13 +2,21 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _KEPT_STEPS = 8
 _LONGEST_DELIVERY = 1.0  # seconds; the clocks of two machines count from their boots, and differ by far more
 
-Transfer = tuple[int, int, str]  # sender, receiver and key
+
+class Transfer(NamedTuple):
+    sender: int
+    receiver: int
+    key: str
+    ordered: float
+    left: float
+    arrived: float
 
 
 class Span(NamedTuple):
@@ -22,13 +30,13 @@ class Span(NamedTuple):
 class WorkerStep:
     spans: list[Span]
     layers: dict[str, float]  # seconds of forward passes
-    sent: list[tuple[int, str, float]]  # peer, key and time
-    arrived: list[tuple[int, str, float]]
+    sent: list[tuple[int, str, float, float]]  # peer, key, time, and when the device had made the value
+    arrived: list[tuple[int, str, float]]  # peer, key and time
 
     def shifted(self, by: float) -> "WorkerStep":
         spans = [Span(kind, start + by, end + by, about) for kind, start, end, about in self.spans]
-        sent, arrived = ([(peer, key, at + by) for peer, key, at in own] for own in (self.sent, self.arrived))
-        return WorkerStep(spans, self.layers, sent, arrived)
+        sent = [(peer, key, at + by, made + by) for peer, key, at, made in self.sent]
+        return WorkerStep(spans, self.layers, sent, [(peer, key, at + by) for peer, key, at in self.arrived])
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,12 @@ class TracedStep:
         """Other workers may finish later, but then they also start the next step later."""
         return self.workers[0].spans[-1].end - self.start
 
-    def transfers(self) -> dict[Transfer, tuple[float, float]]:
-        """When each message left, and when it arrived."""
-        sent = {(rank, peer, key): at for rank, own in enumerate(self.workers) for peer, key, at in own.sent}
-        arrived = {(peer, rank, key): at for rank, own in enumerate(self.workers) for peer, key, at in own.arrived}
-        return {transfer: (at, arrived[transfer]) for transfer, at in sent.items() if transfer in arrived}
+    def transfers(self) -> Iterator[Transfer]:
+        arrivals = {(peer, rank, key): at for rank, own in enumerate(self.workers) for peer, key, at in own.arrived}
+        for rank, own in enumerate(self.workers):
+            for peer, key, at, made in own.sent:
+                if (arrived := arrivals.get((rank, peer, key))) is not None:
+                    yield Transfer(rank, peer, key, at, min(made, arrived), arrived)
 
 
 class TracedSteps:
@@ -96,8 +105,8 @@ def clock_offsets(steps: list[TracedStep]) -> list[float]:
     """
     quickest: defaultdict[tuple[int, int], float] = defaultdict(lambda: math.inf)
     for step in steps:
-        for (sender, receiver, _), (left, arrived) in step.transfers().items():
-            quickest[sender, receiver] = min(quickest[sender, receiver], arrived - left)
+        for sender, receiver, _, ordered, _, arrived in step.transfers():
+            quickest[sender, receiver] = min(quickest[sender, receiver], arrived - ordered)
     offsets = [0.0]
     for rank in range(1, len(steps[0].workers)):
         earliest = max(known - quickest[rank, other] for other, known in enumerate(offsets))

@@ -35,10 +35,10 @@ def _events(step: TracedStep, origin: float) -> Iterator[dict[str, Any]]:
             timing = {"ts": at(span.start), "dur": at(span.end) - at(span.start)}
             args = {"step": step.number, **details}
             yield {"ph": "X", "name": name, "cat": span.kind, **_track(rank), **timing, "args": args}
-    for (sender, receiver, key), (left, arrived) in step.transfers().items():
+    for sender, receiver, key, _, left, arrived in step.transfers():
         message = {"name": f"from worker {sender}", "cat": "message", "id": f"{sender}/{receiver}/{key}"}
         yield {"ph": "b", **message, **_track(receiver), "ts": at(left), "args": {"step": step.number, "key": key}}
-        yield {"ph": "e", **message, **_track(receiver), "ts": at(max(left, arrived))}
+        yield {"ph": "e", **message, **_track(receiver), "ts": at(arrived)}
 
 
 def _track(rank: int) -> dict[str, int]:

@@ -45,14 +45,14 @@ class Usage:
         """Whether the link's usual message takes hardly longer than its quickest, and so never queues."""
         transits: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
         for step in self._steps:
-            for (sender, receiver, _), (left, arrived) in step.transfers().items():
+            for sender, receiver, _, _, left, arrived in step.transfers():
                 transits[sender, receiver].append(arrived - left)
         both = [transits[ends] or [0.0] for ends in ((one, other), (other, one))]
         return sum(map(statistics.mean, both)) < _HARDLY_LONGER * sum(map(min, both))
 
 
 def _amounts(step: TracedStep) -> Iterator[tuple[Hashable, float]]:
-    transfers = step.transfers()
+    transfers = {(each.sender, each.receiver, each.key): each for each in step.transfers()}
     for rank, own in enumerate(step.workers):
         for layer, seconds in own.layers.items():
             yield ("layer", rank, layer), seconds
@@ -61,4 +61,4 @@ def _amounts(step: TracedStep) -> Iterator[tuple[Hashable, float]]:
             if kind in _ACTIONS:
                 yield ("stage", rank, about[0]), end - start
             elif kind == WAIT and (transfer := transfers.get((about[0], rank, about[1]))):
-                yield ("wire", about[0], rank), max(0.0, min(end, transfer[1]) - max(start, transfer[0]))
+                yield ("wire", about[0], rank), max(0.0, min(end, transfer.arrived) - max(start, transfer.left))

@@ -17,6 +17,10 @@ from stagewise.net.connection import Message, pack, unpack
 from stagewise.tracebacks import user_frames
 
 
+class Stopped(Exception):
+    """The run ends early, but what it learned is saved. With a message, it counts as failed."""
+
+
 class Control:
     def __init__(self, connected: socket.socket) -> None:
         self.rank: int | None = None  # once the work has started

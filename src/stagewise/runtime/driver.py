@@ -3,34 +3,22 @@
 import itertools
 import math
 import time
-from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from stagewise.data.feed import Feed
 from stagewise.data.loader import Loader
-from stagewise.data.microbatches import join
 from stagewise.errors import StagewiseError
 from stagewise.planning.schedule import DATA
 from stagewise.runtime.callbacks import Callbacks
 from stagewise.runtime.checkpointing import Checkpointer
-from stagewise.runtime.control import Control
+from stagewise.runtime.control import Control, Stopped
 from stagewise.runtime.datasets import Datasets
+from stagewise.runtime.inference import evaluate, predict
 from stagewise.runtime.pipeline import Pipeline
-from stagewise.runtime.predictions import PredictionWriter
-from stagewise.runtime.tickets import Ticket
 from stagewise.runtime.timeline import is_traced
-from stagewise.tree import map_tensors
 
 CHECKPOINT_SECONDS = 600
-_BATCHES_AHEAD = 2
-
-
-class _Stopped(Exception):
-    """The run ends early, but what it learned is saved. With a message, it counts as failed."""
 
 
 class Driver:
@@ -66,8 +54,8 @@ class Driver:
             elif action == "evaluate":
                 self._evaluate(self._datasets.main)
             else:
-                self._predict()
-        except _Stopped as why:
+                predict(self._pipeline, self._control, self._datasets.main, self._run_dir)
+        except Stopped as why:
             stopped, error = True, str(why)
         if action == "train" and self._step:
             self._save(last=True)
@@ -84,7 +72,7 @@ class Driver:
             if self._is_last_step():
                 break
             if self._control.stop_requested:
-                raise _Stopped
+                raise Stopped
             if self._checkpoint_is_due(is_best):
                 self._save(last=False)
         if self._datasets.val and self._val_loss is None:
@@ -155,48 +143,13 @@ class Driver:
         return self._val_loss is not None and self._val_loss == self._best
 
     def _evaluate(self, loader: Loader) -> None:
-        """The loss of the whole set, as if it were one batch."""
-        total = weights = 0.0
-        right = counted = 0
-        is_mean = False
-        for _, results in self._infer("evaluate", loader):
-            losses, (weight, *_), batch_right, batch_counted = zip(*results, strict=True)
-            is_mean = weight is not None
-            if weight != 0:
-                total += sum(losses) * (weight if is_mean else 1)
-                weights += weight or 0
-            right, counted = right + sum(batch_right), counted + sum(batch_counted)
-        val_loss = total / weights if weights else math.nan if is_mean else total
+        scores = evaluate(self._pipeline, self._control, loader)
+        val_loss = scores["val_loss"]
         if not math.isfinite(val_loss):
-            raise _Stopped(
+            raise Stopped(
                 f"the validation loss is {val_loss} at step {self._step}. "
                 f"Look for NaN in {loader.key}, and check that not all of its targets are ignored."
             )
         self._val_loss = val_loss
         self._best = val_loss if self._best is None else min(self._best, val_loss)
-        accuracy = {"val_accuracy": right / counted} if counted else {}
-        record = {"step": self._step, "val_loss": val_loss, **accuracy}
-        self._control.send("evaluation", record=self._callbacks.evaluation(record))
-
-    def _predict(self) -> None:
-        with PredictionWriter(self._run_dir, self._datasets.main.dataset) as writer:
-            for ticket, results in self._infer("predict", self._datasets.main):
-                outputs = [map_tensors(Tensor.cpu, output) for own in results for output in own]
-                writer.add(join(outputs, ticket["sizes"]))
-        self._control.send("note", text=writer.summary())
-
-    def _infer(self, kind: str, loader: Loader) -> Iterator[tuple[Ticket, list[Any]]]:
-        """Each batch's results, in order. Only a few batches are under way at a time."""
-        waiting: deque[Ticket] = deque()
-        number = -1
-        for number, batch in enumerate(loader.batches()):
-            if self._control.stop_requested:
-                raise _Stopped
-            waiting.append(self._issue({"kind": kind, "step": number}, batch))
-            self._pipeline.infer(waiting[-1])
-            self._control.send("progress")
-            if len(waiting) > _BATCHES_AHEAD:
-                yield waiting[0], self._pipeline.results(waiting.popleft())
-        if number < 0:
-            raise loader.empty()
-        yield from zip(waiting, map(self._pipeline.results, waiting), strict=True)
+        self._control.send("evaluation", record=self._callbacks.evaluation({"step": self._step, **scores}))

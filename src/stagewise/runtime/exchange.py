@@ -24,9 +24,8 @@ class Exchange:
         if peer == self.rank:
             self._own[key] = value
         else:
-            began = time.perf_counter()
+            self.timeline.sending(peer, key)
             self.link.send(peer, key, value, lossy)
-            self.timeline.sent(peer, key, began)
 
     def receive(self, peer: int, key: str) -> Any:
         if peer == self.rank:

@@ -16,6 +16,7 @@ from stagewise.planning.plan import Plan, StagePlan
 from stagewise.planning.schedule import ZERO_BUBBLE
 from stagewise.runtime.deferral import Deferral
 from stagewise.runtime.devices import is_out_of_memory
+from stagewise.runtime.interception import Interception, is_worth_deferring
 from stagewise.runtime.recompute import call_recomputing
 from stagewise.seeding import reseed
 from stagewise.tracebacks import describe_exception
@@ -38,7 +39,7 @@ class Stage:
         self.outgoing = [edge for edge in plan.edges if edge.source == own.index]
         self._layers = [part.layers[name] for name in own.layers]
         self.output = self._layers[-1].layer.outputs[-1]
-        self._random = {built.layer.name for built in self._layers if not _is_simple(built)}
+        self._complex = {built.layer.name for built in self._layers if not _is_simple(built)}
         self._recompute, self._autocast = spec.schedule.recompute, _AUTOCAST.get(spec.trainer.precision)
         kept = {name for edge in self.outgoing for name in edge.values}
         last_reader = {name: built.layer.name for built in self._layers for name in built.layer.inputs}
@@ -48,12 +49,12 @@ class Stage:
         }
         self.trained = [each for built in self._layers for each in built.module.parameters() if each.requires_grad]
         is_eager = not (self._recompute or self._autocast or spec.trainer.compile)
-        defers = plan.schedule == ZERO_BUBBLE and is_eager and Deferral.may_help(self.trained)
+        defers = plan.schedule == ZERO_BUBBLE and is_eager and any(map(is_worth_deferring, self.trained))
         self.deferral = Deferral(self.trained, spec.schedule.defer_mb * 2**20) if defers else None
-        self._watcher = self.deferral
-        if self.deferral and not self._random:
-            self.deferral.take_over(module for built in self._layers for module in built.module.modules())
-            self._watcher = None
+        self._interception = Interception(self.deferral) if self.deferral else None
+        if self._interception and not self._complex:
+            self._interception.take_over(module for built in self._layers for module in built.module.modules())
+            self._interception = None
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._autocast) if self._autocast else contextlib.nullcontext()
@@ -63,7 +64,7 @@ class Stage:
     ) -> None:
         """Adds the layers' outputs to `values`, and drops each after its last use. `entering` is told each layer."""
         training = torch.is_grad_enabled()
-        with self.precision(), self._watcher if self._watcher and training else contextlib.nullcontext():
+        with self.precision(), self._interception if self._interception and training else contextlib.nullcontext():
             for built in self._layers:
                 layer = built.layer
                 entering(layer.name)
@@ -84,7 +85,7 @@ class Stage:
                     del values[name]
 
     def _call(self, built: BuiltLayer, seed_words: tuple[object, ...], inputs: Sequence[Any]) -> Sequence[Any]:
-        if built.layer.name in self._random:
+        if built.layer.name in self._complex:
             reseed(*seed_words, built.layer.name, device=self.device)
         return built.call(*inputs)
 

@@ -16,26 +16,29 @@ class Stopwatch:
         self._uses_events = len(set(devices)) == 1 and devices[0].type == "cuda"
         self._settle()
         self._began = time.perf_counter()
-        self._marks: list[tuple[Any, Any]] = [(None, self._mark())]
+        self._origin = self.now()
+        self._phases: list[tuple[Any, Any]] = [(None, self._origin)]
 
     @property
     def phase(self) -> Any:
-        return self._marks[-1][0]
+        return self._phases[-1][0]
 
     def enter(self, phase: Any) -> None:
         """Ends the phase before. None is no phase."""
-        self._marks.append((phase, self._mark()))
+        self._phases.append((phase, self.now()))
 
     def stop(self) -> list[tuple[Any, float, float]]:
-        """Each phase with its start and end, on the clock of `time.perf_counter`."""
+        """Each phase with its start and end."""
         self.enter(None)
         self._settle()
-        marks, first = self._marks, self._marks[0][1]
-        if self._uses_events:
-            marks = [(phase, self._began + first.elapsed_time(event) / 1000) for phase, event in marks]
-        return [(phase, start, end) for (phase, start), (_, end) in itertools.pairwise(marks) if phase is not None]
+        starts = [(phase, self.read(moment)) for phase, moment in self._phases]
+        return [(phase, start, end) for (phase, start), (_, end) in itertools.pairwise(starts) if phase is not None]
 
-    def _mark(self) -> Any:
+    def read(self, moment: Any) -> float:
+        """After `stop`: what `now` gave, on the clock of `time.perf_counter`."""
+        return self._began + self._origin.elapsed_time(moment) / 1000 if self._uses_events else moment
+
+    def now(self) -> Any:
         if self._uses_events:
             return torch.cuda.current_stream(self._accelerators[0]).record_event(torch.cuda.Event(enable_timing=True))
         self._settle()

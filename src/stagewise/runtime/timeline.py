@@ -1,6 +1,7 @@
 """Records what a worker does in the few steps that are traced. In all others it does nothing."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ class Timeline:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._stopwatch: Stopwatch | None = None
-        self._sent: list[tuple[int, str, float]] = []
+        self._sent: list[tuple[int, str, float, Any]] = []
         self._arrived: list[tuple[int, str, float]] = []
 
     def begin(self) -> None:
@@ -43,9 +44,10 @@ class Timeline:
         yield
         self.enter(*(before or [None]))
 
-    def sent(self, peer: int, key: str, at: float) -> None:
+    def sending(self, peer: int, key: str) -> None:
+        """A GPU may not have made the value yet, so its time is noted too."""
         if self._stopwatch:
-            self._sent.append((peer, key, at))
+            self._sent.append((peer, key, time.perf_counter(), self._stopwatch.now()))
 
     def arrived(self, peer: int, key: str, at: float) -> None:
         if self._stopwatch:
@@ -55,7 +57,9 @@ class Timeline:
         """The fields of a `report.steps.WorkerStep`, if this step was traced."""
         if not self._stopwatch:
             return None
-        phases, self._stopwatch = self._stopwatch.stop(), None
+        stopwatch, self._stopwatch = self._stopwatch, None
+        phases = stopwatch.stop()
+        sent = [(peer, key, at, stopwatch.read(made)) for peer, key, at, made in self._sent]
         spans: list[list[Any]] = []
         layers: defaultdict[str, float] = defaultdict(float)
         for (kind, *about), start, end in phases:
@@ -65,4 +69,4 @@ class Timeline:
                 spans[-1][2] = end
             else:
                 spans.append([kind, start, end, about])
-        return {"spans": spans, "layers": layers, "sent": self._sent, "arrived": self._arrived}
+        return {"spans": spans, "layers": layers, "sent": sent, "arrived": self._arrived}

@@ -1,5 +1,6 @@
 """Process groups of chosen workers. They meet through the run's board, and there is no default group."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,8 @@ def gloo_group(site: Site, purpose: str, ranks: Sequence[int]) -> Any:
 
 
 def nccl_group(site: Site, purpose: str, ranks: Sequence[int]) -> Any:
+    # Else a thread polls the store for other workers' troubles, which the coordinator hears of anyway.
+    os.environ.update(TORCH_NCCL_DUMP_ON_TIMEOUT="0", TORCH_NCCL_PROPAGATE_ERROR="0")
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _NEVER

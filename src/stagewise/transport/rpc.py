@@ -22,6 +22,7 @@ from stagewise.transport.link import Link, Site
 from stagewise.transport.store import BoardStore
 
 _MOST_OPEN_CALLS = 16
+_LARGEST_HELD_BYTES = 1 << 20
 _link: "RpcLink"
 
 
@@ -82,7 +83,10 @@ class RpcLink(Link):
 
     def _on_call(self, peer: int, message: Tensor, aside: Sequence[Tensor]) -> "Future[Any]":
         answer: Future[Any] = Future()
-        self._open_calls[peer].append(answer)
+        if aside or len(message) > _LARGEST_HELD_BYTES:  # an open call may keep its arguments alive
+            answer.set_result(None)
+        else:
+            self._open_calls[peer].append(answer)
         self._deliver(peer, message.numpy(), aside)
         if len(self._open_calls[peer]) > _MOST_OPEN_CALLS and (oldest := self._take_open_call(peer)):
             oldest.set_result(None)

@@ -27,6 +27,9 @@ class BoardStore(dist.Store):
         assert not expected_value, "the board writes each key once"
         return self._board.post(key, _as_bytes(desired_value))
 
+    def clone(self) -> "BoardStore":
+        return self
+
     def wait(self, keys: Sequence[str], timeout: object = None) -> None:
         for key in keys:
             self._board.read(key)

@@ -60,6 +60,8 @@ def _srun_command(job: Job, work: list[str]) -> list[str]:
         flags += [f"--nodes={nodes}", f"--ntasks={workers}"]
         if cpus := topology.cpus or environment.get("SLURM_CPUS_PER_TASK"):
             flags.append(f"--cpus-per-task={cpus}")  # since Slurm 22.05, srun does not inherit this
+        if topology.gpus:
+            flags.append(f"--gpus-per-task={topology.gpus}")
     return ["srun", *flags, *(word for flag in split_flags(topology.srun_flags, "srun") for word in flag), *work]
 
 

@@ -14,7 +14,7 @@ from stagewise.config.instantiate import check_imports
 from stagewise.errors import StagewiseError
 from stagewise.report import terminal
 from stagewise.report.result import SUMMARY, RunResult
-from stagewise.report.run import shown_path
+from stagewise.report.run import record_unattended, shown_path
 from stagewise.signals import on_stop_signal
 
 JOB_ID_FILE = "slurm-job-id"
@@ -123,7 +123,7 @@ class _Followed:
         self.result = RunResult.read(self.run_dir)
         if self.result is None:
             self.result = self._without_summary(state, cancelled)
-            self.result.write()
+            record_unattended(self.result)
         elif self._echo:
             return
         if self.result.error:
