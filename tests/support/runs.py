@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -119,7 +120,8 @@ class Command:
 
     @property
     def err(self):
-        return self._files[1].read_text()
+        """Less the one line that every run has under a torch that deprecates RPC."""
+        return re.sub(r"warning: torch \S+ deprecates RPC.*\n", "", self._files[1].read_text(), count=1)
 
     def __repr__(self):
         return f"<status {self.process.poll()}\n{self.out}\n{self.err}>"
