@@ -135,6 +135,7 @@ def _in_a_child(work: Callable[[], T]) -> T:
         outcome = receiver.recv()
     except EOFError:
         outcome = StagewiseError("the process died while it built and tried the layers. See logs/worker-0.log.")
+    child.kill()  # since Python 3.13 it would first run the exit handlers that the layers registered
     child.join()
     if isinstance(outcome, StagewiseError):
         raise outcome
