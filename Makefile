@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The ends of the ranges in pyproject.toml.
 PYTHON_oldest ?= python3.11
 PYTHON_newest ?= python3.13
-TORCH_oldest := torch==2.9.0
+TORCH_oldest := torch==2.10.0
 TORCH_newest := torch==2.16.*
 
 .PHONY: setup run test test-long test-gpu test-versions test-oldest test-newest bench docs lint

@@ -8,7 +8,18 @@ import torch
 import stagewise
 
 from support.datasets import vectors
-from support.runs import compose, dataset, layer, losses, metrics, read_json, small_data, small_model, weights
+from support.runs import (
+    complaints,
+    compose,
+    dataset,
+    layer,
+    losses,
+    metrics,
+    read_json,
+    small_data,
+    small_model,
+    weights,
+)
 
 
 def test_files_of_a_run(tmp_path, capfd):
@@ -36,7 +47,7 @@ def test_files_of_a_run(tmp_path, capfd):
         assert worker["peak_rss_mb"] > 0 and worker["bytes_sent"] > 0 and 0 < worker["busy_fraction"] <= 1
         assert "interface lo" in (run / "logs" / f"worker-{worker['rank']}.log").read_text()
     assert read_json(run, "weights/model.safetensors.index.json")["weight_map"].keys() == weights(run).keys()
-    assert capfd.readouterr().err == ""
+    assert complaints(capfd.readouterr().err) == ""
 
 
 def test_each_worker_builds_only_its_own_layers_and_only_worker_0_opens_the_data(tmp_path):

@@ -96,6 +96,11 @@ def steps_done(run_dir):
     return len(losses(run_dir)) if (Path(run_dir) / "metrics.jsonl").exists() else 0
 
 
+def complaints(stderr):
+    """Less the one line that every run has under a torch that deprecates RPC."""
+    return re.sub(r"warning: torch \S+ deprecates RPC.*\n", "", stderr, count=1)
+
+
 class Command:
     """A program in the background, whose descendants can be found by a mark in their environment."""
 
@@ -120,8 +125,7 @@ class Command:
 
     @property
     def err(self):
-        """Less the one line that every run has under a torch that deprecates RPC."""
-        return re.sub(r"warning: torch \S+ deprecates RPC.*\n", "", self._files[1].read_text(), count=1)
+        return complaints(self._files[1].read_text())
 
     def __repr__(self):
         return f"<status {self.process.poll()}\n{self.out}\n{self.err}>"

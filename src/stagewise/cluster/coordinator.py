@@ -110,7 +110,7 @@ class _Coordinator:
 
     def _announce(self, prepared: Prepared, plan: Plan) -> None:
         spec = prepared.spec
-        notes, warnings = disclose(spec, plan, prepared.survey) if spec.topology.kind == "cloud" else ([], [])
+        notes, warnings = disclose(spec, plan, prepared.survey) if spec.topology.is_far else ([], [])
         replicas = f"{plan.replicas} replicas, " * (plan.replicas > 1)
         self._report.note(
             f"{counted(prepared.survey.parameter_count, 'parameter')} in {counted(len(plan.stages), 'stage')} on "

@@ -50,12 +50,11 @@ class Crew:
         fleet, spec = self._fleet, self._spec
         if self._topology.needs_link_checks and len(fleet.hosts) > 1:
             self._check_links()
-        for_nccl = spec.backend.kind == "nccl"
+        # Looking for GPUs starts CUDA, which takes a while.
+        wants_devices = spec.partition.devices != ("cpu",) or spec.backend.kind == "nccl"
         for rank in self._ranks:
             fleet.spawn(rank)
-            fleet.send(
-                rank, "look_around", for_nccl=for_nccl, wants_devices=for_nccl or spec.partition.devices != ("cpu",)
-            )
+            fleet.send(rank, "look_around", backend=spec.backend.kind, wants_devices=wants_devices)
         sights = [convert(Sight, answer["sight"]) for answer in self._await_joining("sight", "start").values()]
         devices = assign_devices(spec, self._plan, sights, list(map(fleet.name, self._ranks)))
         self.gpu_memory = gpu_memory(devices, sights)

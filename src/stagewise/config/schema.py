@@ -112,6 +112,11 @@ class TopologySpec:
     wait: bool = True
     dry_run: bool = False
 
+    @property
+    def is_far(self) -> bool:
+        """The other workers are across the internet, on machines that must not get the data."""
+        return self.kind == "cloud"
+
 
 @dataclass(frozen=True)
 class BackendSpec:

@@ -5,7 +5,7 @@ import functools
 import operator
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,20 +76,9 @@ class Trace:
 class _Flat(nn.Module):
     """Takes and gives only tensors."""
 
-    def __init__(self, model: nn.Module, caller: Caller, skeleton: Any, scrutiny: Scrutiny) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
         super().__init__()
         self.add_module(_HOLDER, model)
-        self.branches: list[Assumption] = []
-        self.seen: dict[str, Any] = {}
-
-        # In a closure, because torch.export undoes changes to attributes.
-        def run(tensors: Sequence[Tensor], seen: Any = self.seen, branches: Any = self.branches) -> list[Tensor]:
-            seen["inputs"] = tensors
-            with watching_sizes(model, branches):
-                output = call_watched(model, lambda: caller(unflatten(skeleton, tensors)), tensors, scrutiny)
-            seen["skeleton"], outputs = flatten(output)
-            return outputs
-
         self.run = run
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -150,8 +139,18 @@ def _export(
     autocast: torch.dtype | None,
     scrutiny: Scrutiny,
 ) -> Trace:
-    flat, tensors = _Flat(model, caller, sample.skeleton, scrutiny), sample.zeros(samples)
-    branches, seen = flat.branches, flat.seen
+    # In a closure, because torch.export undoes or refuses changes to a module's attributes.
+    branches: list[Assumption] = []
+    seen: dict[str, Any] = {}
+
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        seen["inputs"] = inputs
+        with watching_sizes(model, branches):
+            output = call_watched(model, lambda: caller(unflatten(sample.skeleton, inputs)), inputs, scrutiny)
+        seen["skeleton"], outputs = flatten(output)
+        return outputs
+
+    flat, tensors = _Flat(model, run), sample.zeros(samples)
     free = [{axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in tensors]
     # Types are fixed in the graph, as in `x.to(y.dtype)`, so it must see those that training will.
     precision = torch.autocast("cpu", autocast, cache_enabled=False) if autocast else contextlib.nullcontext()

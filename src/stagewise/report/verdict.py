@@ -77,7 +77,7 @@ class _Case:
 
     def _workers_are_alike(self) -> bool:
         kinds = {(own["threads"], own["devices"][0].partition(":")[0]) for own in self._layout.workers}
-        return len(kinds) == 1 and self._spec.topology.kind != "cloud"
+        return len(kinds) == 1 and not self._spec.topology.is_far
 
     def _rebalanced(self, team: range) -> tuple[Plan, float]:
         """With its busiest worker's seconds. A worker's time is shared out as its layers' forward passes were."""

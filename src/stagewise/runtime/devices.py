@@ -11,10 +11,7 @@ import torch.distributed as dist
 from stagewise.planning.devices import Gpu, Sight
 
 
-def look_around(for_nccl: bool = False) -> Sight:
-    if for_nccl:
-        # Loading a kernel at its first use waits for the whole GPU, and so for NCCL's kernels, which wait for peers.
-        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+def look_around() -> Sight:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     found = [torch.cuda.get_device_properties(number) for number in range(count)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -89,7 +89,7 @@ def _survey(spec: Spec, batch: Batch, sizes: list[int], loss: Loss) -> Survey:
     partition = spec.partition
     check_cuts(partition, [layer.name for layer in blueprint.layers])
     has_a_choice = not partition.cuts and 1 < partition.stage_count < len(blueprint.layers)
-    run = has_a_choice or partition.measure or spec.action == "plan" or spec.topology.kind == "cloud"
+    run = has_a_choice or partition.measure or spec.action == "plan" or spec.topology.is_far
     layers, values = survey_model(blueprint, split(batch.input, sizes)[0], run)
     trains = spec.action in ("train", "plan")
     copies = check_optimization(spec, [name for layer in layers for name in layer.trainable]) if trains else 0.0

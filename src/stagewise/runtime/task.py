@@ -120,8 +120,6 @@ class Task:
             gateways={int(peer): (host, port) for peer, (host, port) in order["gateways"].items()},
             devices=order["devices"],
         )
-        for variable in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[variable] = site.interface
         try:
             return open_link(site)
         except RuntimeError as error:

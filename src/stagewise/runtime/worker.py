@@ -23,7 +23,7 @@ from stagewise.runtime.prepare import prepare
 from stagewise.runtime.task import Task
 from stagewise.signals import STOP_SIGNALS
 from stagewise.tracebacks import describe_exception
-from stagewise.transport.link import LinkLost
+from stagewise.transport.link import LinkLost, before_devices
 
 
 def main(connected: socket.socket) -> None:
@@ -60,7 +60,8 @@ def _obey(control: Control) -> None:
             datasets = Datasets(spec, order["fitted"])
             control.send("prepared", found=prepare(spec, datasets, order["facts"]))
         elif order["kind"] == "look_around":
-            sight = look_around(order["for_nccl"]) if order["wants_devices"] else Sight()
+            before_devices(order["backend"])
+            sight = look_around() if order["wants_devices"] else Sight()
             control.send("sight", sight=dataclasses.asdict(sight))
         elif order["kind"] == "start":
             task = Task(control, order)

@@ -1,6 +1,7 @@
 """The interface of every backend: send without blocking, receive by key, close."""
 
 import importlib
+import os
 import queue
 import threading
 import time
@@ -159,8 +160,17 @@ class _NoPeers(Link):
         pass
 
 
+def before_devices(backend: str) -> None:
+    """What a backend needs settled before CUDA starts."""
+    if backend == "nccl":
+        # Loading a kernel at its first use waits for the whole GPU, and so for NCCL's kernels, which wait for peers.
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+
+
 def open_link(site: Site) -> Link:
     """Only the chosen backend is imported: torch may lack RPC, and gRPC is slow to load."""
+    # Without these, torch listens on whatever the host's name resolves to, often 127.0.1.1.
+    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), site.interface))
     if site.workers == 1:
         return _NoPeers(site)
     return importlib.import_module(f"stagewise.transport.{site.backend.kind}").connect(site)

@@ -4,7 +4,6 @@ An empty answer costs nearly as much as a message. So a call is left open, and t
 """
 
 import functools
-import os
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -44,8 +43,6 @@ class RpcLink(Link):
         super().__init__(site)
         _link = self
         self._open_calls: dict[int, deque[Future[Any]]] = {peer: deque() for peer in site.peers}
-        # Without both, torch listens on whatever the host's name resolves to, often 127.0.1.1.
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = site.interface
         store = BoardStore(site.board)
         dist.register_rendezvous_handler("stagewise", lambda *_, **__: iter([(store, site.rank, site.workers)]))
         maps = device_maps(site)
