@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= -c constraints.txt
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check $(PINS)
 
 # The ends of the ranges in pyproject.toml.
 PYTHON_oldest ?= python3.11
@@ -13,13 +14,18 @@ TORCH_newest := torch==2.16.*
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
-	@echo "Building $(VENV). The first time, this downloads PyTorch and can take some minutes."
+# Training needs less than the tests and the extras do.
+$(VENV)/.runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS) -e ".[dev,hf,tensorboard]" 2>&1
+	$(PIP) -e . 2>&1
 	touch $@
 
-run: setup
+$(VENV)/.installed: $(VENV)/.runnable
+	@echo "Installing the extras and the tools for testing."
+	$(PIP) --quiet -e ".[dev,hf,tensorboard]" 2>&1
+	touch $@
+
+run: $(VENV)/.runnable
 	$(BIN)/python train.py $(ARGS)
 
 # Each test host starts its own Python, and should find the source compiled.

@@ -112,9 +112,10 @@ class _Coordinator:
         spec = prepared.spec
         notes, warnings = disclose(spec, plan, prepared.survey) if spec.topology.is_far else ([], [])
         replicas = f"{plan.replicas} replicas, " * (plan.replicas > 1)
+        how = f" ({replicas}{spec.backend.kind}, {plan.schedule})" * (plan.workers > 1)
         self._report.note(
             f"{counted(prepared.survey.parameter_count, 'parameter')} in {counted(len(plan.stages), 'stage')} on "
-            f"{counted(plan.workers, 'worker')} ({replicas}{spec.backend.kind}, {plan.schedule}); "
+            f"{counted(plan.workers, 'worker')}{how}; "
             f"writing to {shown_path(self._job.run_dir)}"
         )
         for note in (*prepared.notes, *notes):

@@ -21,7 +21,7 @@ from stagewise.report.layout import Layout
 from stagewise.report.metrics import Digest
 from stagewise.report.plan import layer_range
 from stagewise.report.result import RunResult
-from stagewise.report.sweep import SweepJob
+from stagewise.report.sweep import SweepJob, shared_overrides
 from stagewise.report.usage import Usage
 from stagewise.version import VERSION
 
@@ -61,14 +61,13 @@ class RunPage:
 def write_sweep_page(directory: Path, jobs: list[SweepJob], program: Sequence[str]) -> None:
     digests = [Digest(job.result.run_dir) for job in jobs]
     timed = [job for job in jobs if job.result.status == "completed" and job.result.samples_per_second]
-    shared = [word for word in jobs[0].overrides if all(word in job.overrides for job in jobs)] if jobs[1:] else []
     pages = {job.number: page for job in jobs if (page := job.result.run_dir / PAGE).exists()}
     _render(
         directory,
         "sweep.html",
         jobs=jobs,
         program=list(program),
-        shared=shared,
+        shared=shared_overrides(jobs),
         fastest=max(timed, key=lambda job: job.result.samples_per_second or 0, default=None),
         best=min(timed, key=lambda job: job.result.objective, default=None),
         worst_objective=max((job.result.objective for job in timed), default=None),

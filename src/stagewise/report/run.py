@@ -129,10 +129,12 @@ class RunReport:
                 f"Completed {counted(result.steps, 'step')} at {result.samples_per_second:,.1f} samples/s; "
                 f"final loss {result.final_loss:.4f}. Results are in {shown_path(self.run_dir)}"
             )
-            advice = f" {result.verdict} Try {shlex.join(result.suggestion)}" if result.suggestion else ""
-            self.note(f"Open {shown_path(self.run_dir / PAGE)} to see the run.{advice}")
         else:
             self.note(f"Completed. Results are in {shown_path(self.run_dir)}")
+        if result.suggestion and result.ok:
+            self.note(f"{result.verdict}\nTry: {shlex.join(result.suggestion)}")
+        if result.steps and (self.run_dir / PAGE).exists():
+            self.note(f"Report: {shown_path(self.run_dir / PAGE)}")
         if resume_command:
             self.note(f"To go on from the last checkpoint:\n  {resume_command}")
 

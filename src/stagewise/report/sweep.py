@@ -24,6 +24,10 @@ class SweepJob:
         return [self.number, " ".join(self.overrides), result.status, *measured, result.error]
 
 
+def shared_overrides(jobs: list[SweepJob]) -> list[str]:
+    return [word for word in jobs[0].overrides if all(word in job.overrides for job in jobs)] if jobs[1:] else []
+
+
 def write_sweep(directory: Path, jobs: list[SweepJob]) -> None:
     with (directory / "sweep.csv").open("w", newline="", encoding="utf-8") as stream:
         csv.writer(stream).writerows([_COLUMNS, *(map(csv_cell, job.row()) for job in jobs)])
@@ -34,5 +38,9 @@ def show_sweep(jobs: list[SweepJob]) -> None:
         styles = ("", "", "", ".4f", ".4f", ",.1f", ",.0f")
         return ["-" if value is None else format(value, style) for value, style in zip(row, styles, strict=False)]
 
+    shared = shared_overrides(jobs)
+    rows = [shown(job.row()) for job in jobs]
+    for row, job in zip(rows, jobs, strict=True):
+        row[1] = " ".join(word for word in job.overrides if word not in shared)
     header = ("job", "overrides", "status", "final loss", "val loss", "samples/s", "peak MB")
-    terminal.say("\n" + terminal.table(header, [shown(job.row()) for job in jobs]))
+    terminal.say("\n" + terminal.table(header, rows))
