@@ -81,8 +81,8 @@ def timeline_chart(step: TracedStep, ranks: Sequence[int]) -> str:
 
 def _extents(step: TracedStep, rank: int, kind: str) -> list[tuple[float, float]]:
     spans = step.workers[rank].spans
-    if kind == WAIT:  # drawn first, under all else
-        return [(0.0, spans[-1].end - step.start)]
+    if kind == WAIT:  # drawn first, under all else; before it, the worker may still be at the step before
+        return [(max(0.0, spans[0].start - step.start), spans[-1].end - step.start)]
     return [(span.start - step.start, span.end - step.start) for span in spans if span.kind == kind]
 
 
