@@ -24,8 +24,18 @@ def test_help_and_the_config_need_no_torch(flags, words):
     assert "| torch" not in shown.stderr.replace("  ", "")
 
 
-def test_a_mistake_is_one_line(start):
-    assert start(*TRAIN, "trainer.step=3").finish(1).err.count("\n") == 1
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("trainer.step=3", "Did you mean 'trainer.steps'"),
+        ("callbacks=earlystop", "Did you mean 'early_stopping'"),
+        ("-m partition=2way,4ways", "Did you mean '4way'"),
+        ("callbacks.early_stopping.patience=2", "Add callbacks=early_stopping."),
+    ],
+)
+def test_a_mistake_is_one_line(start, mistake, words):
+    error = start(*TRAIN, *mistake.split()).finish(1).err
+    assert error.count("\n") == 1 and words in error
 
 
 def test_a_sweep_goes_on_past_failures_and_ends_with_a_table(tmp_path, start):

@@ -9,6 +9,7 @@ from pathlib import Path
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -80,6 +81,8 @@ def _run(app: Hydra, name: str, arguments: argparse.Namespace) -> int:
             app.multirun(name, task, [*overrides, "hydra.mode=MULTIRUN"])
         else:
             app.run(name, task, [*overrides, "hydra.mode=RUN"])
+    except HydraException:
+        raise  # an option that does not exist is an OSError too
     except OSError as error:
         raise StagewiseError(f"{error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
     return invocation.finish()

@@ -24,6 +24,7 @@ from stagewise.config.user_files import UserConfigSource
 from stagewise.errors import StagewiseError, suggest
 
 PRIMARY = "config"
+_GROUPS_WITH_OWN_KEYS = ("topology", "callbacks", "data")
 
 
 class _QuickHelp(Hydra):
@@ -111,9 +112,9 @@ def _unknown_key(key: str, app: Hydra, overrides: Sequence[str]) -> str:
     choices = [word.split(",")[0] for word in overrides if word.partition("=")[0] in groups]
     typed = next((word for word in overrides if word.startswith(f"{key}=")), key)
     section = key.partition(".")[0]
-    for option in app.config_loader.get_group_options(section) if section == "topology" else ():
-        if key in _keys(app, [f"{section}={option}"]):
-            return f"{typed}: this key belongs to another {section}. Add {section}={option}."
+    options = app.config_loader.get_group_options(section) if section in _GROUPS_WITH_OWN_KEYS else ()
+    if owners := [f"{section}={option}" for option in options if key in _keys(app, [f"{section}={option}"])]:
+        return f"{typed}: this key belongs to another choice of {section}. Add {' or '.join(owners)}."
     known = [*_keys(app, choices), *groups]
     return f"{typed}: there is no key '{key}'. {suggest(key, known)} To add a new key, write +{typed}."
 

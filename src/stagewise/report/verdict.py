@@ -153,7 +153,7 @@ class _Case:
         text = f"The cores hold the run back: {counted(wanted, 'thread')} share {counted(cores, 'core')} on {host}."
         if self._plan.workers <= cores or len(threads) > 1:
             return Finding(1.0, text, ["trainer.threads=null"] if self._spec.trainer.threads else [])
-        fewer = [f"partition.stages={min(cores, self._spec.partition.stage_count)}", *self._dropping_cuts()]
+        fewer = [f"partition.stages={cores}", *self._dropping_cuts()] if self._plan.replica_size > cores else []
         return Finding(1.0, text, fewer + ["partition.replicas=1"] * (self._plan.replicas > 1))
 
     def bubble(self) -> Finding:
