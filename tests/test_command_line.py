@@ -87,7 +87,7 @@ def test_a_script_needs_no_main_guard_and_may_define_its_own_layers(tmp_path, st
 
 def test_gloo_works_where_torch_has_no_rpc(tmp_path, start):
     (tmp_path / "sitecustomize.py").write_text(
-        "import torch.distributed.rpc as rpc\nrpc.is_available = lambda: False\n"
+        "import torch.distributed.rpc as rpc\nrpc.is_available = lambda: False\ndel rpc.functions\n"
     )
     environment = {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}"}
     sweep = start(

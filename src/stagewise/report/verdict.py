@@ -68,7 +68,7 @@ class _Case:
             return Finding(0.0, text, [])
         heaviest = max(stage.layers, key=lambda layer: usage.on_layer(rank, layer))
         text += f" No cut is much better, since '{heaviest}' cannot be split. If the model fits one worker, copy it."
-        copies = ["partition=single", *self._dropping_cuts(), f"partition.replicas={plan.workers}"]
+        copies = ["partition.stages=1", *self._dropping_cuts(), f"partition.replicas={plan.workers}"]
         return Finding(imbalance, text, [] if self._spec.backend.authenticated else copies)
 
     def _idlest(self, team: range) -> str:

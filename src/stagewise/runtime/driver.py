@@ -86,6 +86,7 @@ class Driver:
         with self._timeline.aside(DATA):
             batch = self._feed.take()
         if batch is None:
+            self._timeline.end()
             return False
         self._step += 1
         self._val_loss = None

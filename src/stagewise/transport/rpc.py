@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import rpc
+from torch.distributed.rpc.functions import async_execution
 from torch.futures import Future
 
 from stagewise.errors import StagewiseError
@@ -104,7 +105,7 @@ class RpcLink(Link):
         rpc.shutdown(graceful=False)
 
 
-@rpc.functions.async_execution  # type: ignore[untyped-decorator]
+@async_execution  # type: ignore[untyped-decorator]
 def _accept(peer: int, message: Tensor, *aside: Tensor) -> "Future[Any]":
     for tensor in aside:  # it arrives on a stream of the call's own
         computing = torch.cuda.default_stream(tensor.device)
