@@ -30,6 +30,11 @@ class Sight:
         return {f"cuda:{number}": gpu for number, gpu in enumerate(self.gpus)}
 
 
+def sole_gpu(devices: Sequence[str]) -> str | None:
+    """The GPU that holds all of a worker's stages, if one does."""
+    return devices[0] if len(set(devices)) == 1 and devices[0].startswith("cuda") else None
+
+
 def assign_devices(spec: Spec, plan: Plan, sights: Sequence[Sight], names: Sequence[str]) -> list[list[str]]:
     """For each worker, the device of each of its stages. `names` are the workers' as messages show them."""
     wishes = [_wishes(spec, plan, rank) for rank in range(plan.workers)]
@@ -55,11 +60,12 @@ def _wishes(spec: Spec, plan: Plan, rank: int) -> list[str]:
 
 def _refuse_missing(spec: Spec, wanted: Sequence[str], sight: Sight, name: str) -> None:
     known = {"auto", "cpu", *sight.cuda, *["cuda"] * bool(sight.gpus), *["mps"] * sight.mps}
-    for device in [device for device in wanted if device not in known]:
+    if missing := [device for device in wanted if device not in known]:
         existing = ["cpu", *(f"{own} ({gpu.name})" for own, gpu in sight.cuda.items()), *["mps"] * sight.mps]
         raise StagewiseError(
-            f"partition.devices={show(spec.partition.devices)}: {name} has no {device}. It has: {listing(existing)}"
-            f"{sight.hint and f' ({sight.hint})'}. Name one of those, or use partition.devices=auto."
+            f"partition.devices={show(spec.partition.devices)}: {name} has no {missing[0]}. "
+            f"It has: {listing(existing)}{sight.hint and f' ({sight.hint})'}. "
+            "Name one of those, or use partition.devices=auto."
         )
 
 
@@ -78,15 +84,14 @@ def _fulfil(wanted: list[str], sight: Sight, users: dict[str, int]) -> list[str]
 def _check_nccl(devices: Sequence[Sequence[str]], sights: Sequence[Sight], names: Sequence[str]) -> None:
     owners: dict[str, str] = {}
     for own, sight, name in zip(devices, sights, names, strict=True):
-        gpu = sight.cuda.get(own[0])
         if not sight.gpus:
             problem = f"{name} sees no CUDA device{sight.hint and f' ({sight.hint})'}"
         elif not sight.nccl:
             problem = f"the torch of {name} was built without NCCL"
-        elif gpu is None or len(set(own)) > 1:
+        elif not sole_gpu(own):
             problem = f"{name} would use {listing(dict.fromkeys(own))}"
-        elif owners.setdefault(gpu.identity, name) != name:
-            problem = f"{owners[gpu.identity]} and {name} would share one"
+        elif (owner := owners.setdefault(sight.cuda[own[0]].identity, name)) != name:
+            problem = f"{owner} and {name} would share one"
         else:
             continue
         raise StagewiseError(
@@ -96,8 +101,7 @@ def _check_nccl(devices: Sequence[Sequence[str]], sights: Sequence[Sight], names
 
 
 def _check_device_maps(plan: Plan, devices: Sequence[Sequence[str]]) -> None:
-    on_a_gpu = [len(set(own)) == 1 and own[0].startswith("cuda") for own in devices]
-    if not any(on_a_gpu[one] and on_a_gpu[other] for one, other in plan.links()):
+    if not any(sole_gpu(devices[one]) and sole_gpu(devices[other]) for one, other in plan.links()):
         raise StagewiseError(
             "backend.device_maps=true needs two neighbouring workers with a CUDA device each, but the workers have "
             f"{listing(map(show, devices))}. Drop it: tensors then pass through the host, from any device."

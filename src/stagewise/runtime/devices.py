@@ -3,11 +3,12 @@
 import os
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
+from stagewise.errors import MEMORY_ADVICE, listing
 from stagewise.planning.devices import Gpu, Sight
 
 
@@ -35,6 +36,10 @@ def take_devices(names: Sequence[str]) -> list[torch.device]:
 def is_out_of_memory(error: BaseException) -> bool:
     said = "can't allocate memory" in str(error) or (isinstance(error, RuntimeError) and "out of memory" in str(error))
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def out_of_memory_advice(stages: Iterable[int], devices: Iterable[torch.device]) -> str:
+    return f"Stage {listing(stages)} is out of memory on {listing(dict.fromkeys(devices))}. {MEMORY_ADVICE}"
 
 
 def peak_memory(devices: Sequence[torch.device]) -> dict[str, float]:

@@ -55,9 +55,9 @@ class Pipeline:
     @torch.no_grad()
     def agree_on_weights(self) -> None:
         """Replicas have drawn the same weights, but machines of two kinds may have rounded them differently."""
-        for parameter in self.part.parameters.values() if self._collective else ():
-            assert self._collective
-            self._collective.copy_from_first(parameter.detach())
+        if self._collective:
+            for parameter in self.part.parameters.values():
+                self._collective.copy_from_first(parameter.detach())
         self.ties.share_values()
 
     def follow(self, save: Callable[[Ticket], None]) -> None:

@@ -32,7 +32,7 @@ class Reducer:
         self._ending: Stage | None = None
         self._complete: set[int] = set()
         self._under_way: list[_Bucket] = []
-        # On the nodes, and not on the parameters, where a hook would keep `Deferral` away.
+        # On the nodes, and not on the parameters, where a hook would keep `Interception` away.
         self._nodes = [get_gradient_edge(part).node for part in found]
         for node, part in zip(self._nodes, found, strict=True):
             node.register_hook(functools.partial(self._accumulated, part))
@@ -40,11 +40,12 @@ class Reducer:
     def _in_buckets(self, parameters: Iterable[nn.Parameter], most_bytes: float) -> list[list[nn.Parameter]]:
         """By stage and never by device, which may differ between replicas."""
         buckets: list[list[nn.Parameter]] = []
-        size, kind = 0, None
+        size, previous = 0, None
         for part in parameters:
-            if kind != (kind := (self._stage_of[id(part)].index, part.dtype)) or size + part.nbytes > most_bytes:
+            kind = self._stage_of[id(part)].index, part.dtype
+            if kind != previous or size + part.nbytes > most_bytes:
                 buckets.append([])
-                size = 0
+                size, previous = 0, kind
             buckets[-1].append(part)
             size += part.nbytes
         return buckets
@@ -98,6 +99,9 @@ class _Bucket:
         flat = parameters[0].detach().new_empty(sum(sizes))
         self.gradients = [piece.view(part.shape) for piece, part in zip(flat.split(sizes), parameters, strict=True)]
         for part, piece in zip(parameters, self.gradients, strict=True):
-            piece.zero_() if part.grad is None else piece.copy_(part.grad.detach().to_dense())
+            if part.grad is None:
+                piece.zero_()
+            else:
+                piece.copy_(part.grad.detach().to_dense())
             part.grad = None
         self.wait = collective.start_sum(flat)

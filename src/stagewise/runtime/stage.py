@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from stagewise.config.schema import Spec
-from stagewise.errors import MEMORY_ADVICE, StagewiseError, listing
+from stagewise.errors import StagewiseError, listing
 from stagewise.model.blueprint import BuiltLayer
 from stagewise.model.part import Part
 from stagewise.planning.plan import Plan, StagePlan
 from stagewise.planning.schedule import ZERO_BUBBLE
 from stagewise.runtime.deferral import Deferral
-from stagewise.runtime.devices import is_out_of_memory
+from stagewise.runtime.devices import is_out_of_memory, out_of_memory_advice
 from stagewise.runtime.interception import Interception, is_worth_deferring
 from stagewise.runtime.recompute import call_recomputing
 from stagewise.seeding import reseed
@@ -102,7 +102,7 @@ class Stage:
     def _failure(self, what: str, error: Exception) -> StagewiseError:
         advice = ""
         if is_out_of_memory(error):
-            advice = f"\nStage {self.index} is out of memory on {self.device}. {MEMORY_ADVICE}"
+            advice = f"\n{out_of_memory_advice([self.index], [self.device])}"
         elif isinstance(error, torch._dynamo.exc.TorchDynamoException):
             advice = "\ntorch.compile failed. On the CPU it needs a C++ compiler; trainer.compile=false does without."
         return StagewiseError(f"{what}:\n{describe_exception(error)}{advice}")

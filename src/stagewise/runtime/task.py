@@ -10,7 +10,7 @@ import torch
 
 from stagewise.config.schema import Spec
 from stagewise.config.typed import convert
-from stagewise.errors import MEMORY_ADVICE, StagewiseError, listing
+from stagewise.errors import StagewiseError, listing
 from stagewise.net.connection import Message
 from stagewise.planning.costs import Survey
 from stagewise.planning.plan import Plan
@@ -19,7 +19,7 @@ from stagewise.runtime.callbacks import Callbacks
 from stagewise.runtime.checkpointing import Checkpointer
 from stagewise.runtime.control import Control
 from stagewise.runtime.datasets import Datasets
-from stagewise.runtime.devices import is_out_of_memory, take_devices
+from stagewise.runtime.devices import is_out_of_memory, out_of_memory_advice, take_devices
 from stagewise.runtime.driver import Driver
 from stagewise.runtime.exchange import Exchange
 from stagewise.runtime.measure import describe_host, measure_links
@@ -60,11 +60,8 @@ class Task:
         except Exception as error:
             if isinstance(error, StagewiseError) or not is_out_of_memory(error):
                 raise
-            stages = listing(stage.index for stage in self._plan.stages_of(self._rank))
-            raise StagewiseError(
-                f"{describe_exception(error)}\nStage {stages} is out of memory on "
-                f"{listing(dict.fromkeys(self._devices))}. {MEMORY_ADVICE}"
-            ) from error
+            advice = out_of_memory_advice((stage.index for stage in self._plan.stages_of(self._rank)), self._devices)
+            raise StagewiseError(f"{describe_exception(error)}\n{advice}") from error
 
     def conclude(self, status: str) -> None:
         """Once the results are written."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stagewise.config.schema import BackendSpec, TimeoutsSpec
 from stagewise.errors import StagewiseError
+from stagewise.planning.devices import sole_gpu
 from stagewise.transport.codec import Bytes, MalformedMessage, decode, encode
 from stagewise.transport.staging import Courier
 from stagewise.tree import tensors_in
@@ -52,9 +53,7 @@ class Site:
     devices: Sequence[Sequence[str]] = ()  # of each worker's stages
 
     def sole_gpu(self, rank: int) -> str | None:
-        """The GPU that holds all of a worker's stages, if one does."""
-        own = set(self.devices[rank]) if self.devices else set()
-        return own.pop() if len(own) == 1 and min(own).startswith("cuda") else None
+        return sole_gpu(self.devices[rank]) if self.devices else None
 
 
 class Link(ABC):
