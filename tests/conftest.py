@@ -28,7 +28,7 @@ LONG = re.compile(
             r"bout_of_chaos|command_that_resumes\[15|compiled_stages|a_million_steps|test_optuna|fp16_with_replicas",
             r"a_real_model_from_the_hub|tiny_models_match_plain_pytorch|test_24_workers|two_by_two.*gloo",
             r"a_signalled_job|a_cut_and_a_reset|the_vm_frees|the_vm_receives|outlives_a_cut_cable|replicas_on_hosts",
-            r"test_modules.py::test_(dropout_resuming|keywords_changing|no_worker_allocates)",
+            r"test_modules.py::test_(dropout_resuming|keywords_changing|no_worker_allocates|the_example_in_the_manual)",
             r"test_slurm.py::test_(every_way_in|a_sweep|refusals|a_dry_run|ctrl_c|replicas|a_task_that_dies)",
             r"test_lan.py::test_(closed_ports|torchrun|an_ipv6|four_hosts.*gloo|a_public|a_host_that_never|a_setting)",
             r"on_every_host\[(stopped|cut)|test_cloud.py::test_(doctor|two_servers|strangers|the_verdict|a_run_waits)",

@@ -1,5 +1,8 @@
 """Existing modules are cut with no change to them, and learn what plain PyTorch does."""
 
+import re
+import shlex
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,7 +14,7 @@ from stagewise.errors import StagewiseError
 from support import modules
 from support.datasets import vectors
 from support.oracle import assert_exact, assert_same_run
-from support.runs import compose, dataset, losses, metrics, read_json, small_data, weights
+from support.runs import ROOT, TRAIN, compose, dataset, losses, metrics, read_json, small_data, weights
 
 
 def own(name, **arguments):
@@ -105,6 +108,17 @@ def test_a_forward_that_cannot_be_cut_still_trains_uncut(tmp_path):
     with pytest.raises(StagewiseError, match=r"(?s)modules.py.*h.sum\(\) > 0.*partition=single"):
         stagewise.train(compose(tmp_path, model=model), tmp_path / "refused")
     assert_exact(compose(tmp_path, "partition=single", "trainer.microbatches=1", model=model), tmp_path / "run")
+
+
+def test_the_example_in_the_manual(tmp_path, start):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
+    for text in blocks[:2]:
+        file = tmp_path / text.splitlines()[0].removeprefix("# ")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    assert start(*TRAIN, *shlex.split(blocks[2])[2:], "hydra.run.dir=run").finish().err == ""
+    assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
+    assert read_json(tmp_path / "run", "workers.json")[1]["layers"][0] == "blocks.2"
 
 
 def test_no_worker_allocates_the_whole_model(tmp_path):
