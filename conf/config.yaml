@@ -49,7 +49,7 @@ partition:
   devices: auto  # one for all, or one a stage: auto (a GPU of its own, else the CPU), cpu, cuda, cuda:N or mps
   replicas: 1  # copies of the pipeline, which share each batch
   measure: false  # choose the cuts by timing the layers and links on the workers
-  memory_gb: null  # what each worker may use. Default: its share of its host
+  memory_gb: null  # what each worker may use. Default: its share of its host or its GPU
 
 topology:
   kind: local  # set by the option that you choose
@@ -82,7 +82,7 @@ schedule:
   recompute: false  # keep only each layer's input, and compute the rest again in the backward pass
   defer_mb: 512  # zero_bubble: memory that a stage may hold for weight gradients that it has put off
   chunks: 2  # interleaved: stages for each worker
-  in_flight: null  # micro-batches that the first stage may run ahead. Default: the schedule's; all in the cloud
+  in_flight: null  # micro-batches that the first stage may run ahead. Default: see docs/partitions.md
 
 optimizer:
   groups: []  # other settings by parameter pattern: [{params: ["*.bias"], weight_decay: 0}]
