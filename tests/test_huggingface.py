@@ -89,7 +89,7 @@ def test_a_real_model_from_the_hub_trains_and_generates(tmp_path):
 
 def test_the_defaults_suit_a_pretrained_model(tmp_path):
     config = stagewise.compose(["model=huggingface", f"model.name={save_tiny('gpt2', tmp_path)}"])
-    assert Datasets(make_spec(config), None).sample().input.max() < 11  # tokens, not bytes
+    assert Datasets(make_spec(config), None).sample().input["input_ids"].max() < 11  # tokens, not bytes
     assert config.optimizer.lr == 5e-5
 
 

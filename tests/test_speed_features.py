@@ -8,7 +8,7 @@ from torch import nn
 
 import stagewise
 from stagewise import StagewiseError
-from stagewise.model.outline import counting_saved
+from stagewise.model.meter import counting_saved
 from stagewise.runtime.deferral import Deferral
 from stagewise.runtime.interception import Interception
 from stagewise.runtime.recompute import call_recomputing

@@ -11,11 +11,12 @@ from stagewise.cluster.job import Job
 from stagewise.config.spec import make_spec
 from stagewise.errors import StagewiseError
 from stagewise.launch import exit_status, launch, refuse
-from stagewise.report.page import PAGE, write_sweep_page
+from stagewise.report.page import write_sweep_page
 from stagewise.report.result import RunResult
 from stagewise.report.run import shown_path
 from stagewise.report.sweep import SweepJob, show_sweep, write_sweep
 from stagewise.report.terminal import say
+from stagewise.storage.run_directory import PAGE
 
 
 class Invocation:

@@ -11,9 +11,10 @@ from stagewise.cluster.coordinator import coordinate
 from stagewise.cluster.job import Job
 from stagewise.cluster.topology import Topology
 from stagewise.errors import StagewiseError
-from stagewise.report.result import SUMMARY, RunResult
+from stagewise.report.result import RunResult
 from stagewise.report.run import record_unattended
 from stagewise.report.terminal import complain
+from stagewise.storage.run_directory import SUMMARY
 
 
 def launch(job: Job) -> RunResult:

@@ -3,14 +3,21 @@
 import base64
 import hashlib
 import random
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 
 def derive_seed(*words: object) -> int:
     """32 bits, which is all that the generators of torch's CPU and of numpy use."""
     return int.from_bytes(hashlib.blake2b(repr(words).encode(), digest_size=4).digest(), "little")
+
+
+def shuffle(values: NDArray[Any], *words: object) -> None:
+    """In place. With RandomState, because its stream is the same in every numpy release."""
+    np.random.RandomState(derive_seed(*words)).shuffle(values)
 
 
 def reseed(*words: object, device: torch.device | None = None) -> None:

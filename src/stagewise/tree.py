@@ -80,6 +80,13 @@ def _record_type(module: str, name: str, fields: list[str]) -> type[tuple[Any, .
     return namedtuple(name, fields)
 
 
+def sequence_like(original: Any, items: list[Any]) -> Any:
+    """A list, a tuple or a named tuple, as `original` is."""
+    if isinstance(original, list):
+        return items
+    return tuple.__new__(type(original) if hasattr(original, "_fields") else tuple, items)
+
+
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)

@@ -5,6 +5,7 @@ from typing import Any
 
 from stagewise.callbacks.base import Callback, Run
 from stagewise.errors import StagewiseError
+from stagewise.storage.run_directory import TENSORBOARD
 
 
 class TensorBoard(Callback):
@@ -18,7 +19,7 @@ class TensorBoard(Callback):
             raise StagewiseError(
                 "TensorBoard is not installed. Run `pip install tensorboard`, or install stagewise with [tensorboard]."
             ) from None
-        directory = Path(str(self._directory)).expanduser() if self._directory else run.directory / "tensorboard"
+        directory = Path(str(self._directory)).expanduser() if self._directory else run.directory / TENSORBOARD
         # What a restart does again takes the place of what came after the checkpoint.
         self._writer = SummaryWriter(str(directory), purge_step=run.step + 1, flush_secs=10)
 

@@ -12,6 +12,7 @@ from stagewise.cluster.services import Services
 from stagewise.net.connection import Message
 from stagewise.planning.plan import Plan
 from stagewise.storage.checkpoints import CheckpointFolder
+from stagewise.storage.run_directory import CHECKPOINTS
 
 Handler = Callable[[Message], None]
 
@@ -27,7 +28,7 @@ class Attempt:
             "facts": prepared.facts,
             "fitted": prepared.fitted,
         }
-        self.services = Services(fleet, CheckpointFolder(fleet.job.run_dir / "checkpoints"), self._stored, description)
+        self.services = Services(fleet, CheckpointFolder(fleet.job.run_dir / CHECKPOINTS), self._stored, description)
 
     def run(self, crew: Crew) -> dict[int, Message]:
         """Each worker's closing report."""

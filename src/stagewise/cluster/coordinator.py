@@ -21,6 +21,7 @@ from stagewise.report.result import RunResult
 from stagewise.report.run import RunReport, shown_path
 from stagewise.signals import on_stop_signal
 from stagewise.storage.checkpoints import Checkpoint, CheckpointFolder
+from stagewise.storage.run_directory import CHECKPOINTS, FINAL_WEIGHTS
 from stagewise.storage.weights import export_weights
 
 _LAST_WORDS_SECONDS = 2.0
@@ -36,7 +37,7 @@ class _Coordinator:
         self._job, self._topology, self._spec = job, topology, job.spec
         self._report = RunReport(job.run_dir, job.spec, job.command)
         self._fleet = Fleet(job, self._report)
-        self._folder = CheckpointFolder(job.run_dir / "checkpoints")
+        self._folder = CheckpointFolder(job.run_dir / CHECKPOINTS)
         self._result = RunResult(job.run_dir, "failed", restarts=job.restarts, resumed_from=job.spec.trainer.resume)
         self._prepared: Prepared | None = None
         self._plan: Plan | None = None
@@ -147,7 +148,7 @@ class _Coordinator:
         if saved and status == "completed":
             result.val_loss = saved.manifest["val_loss"]
             export_weights(
-                saved, self._job.run_dir / "weights", prepared.pretrained["copies"], prepared.pretrained["texts"]
+                saved, self._job.run_dir / FINAL_WEIGHTS, prepared.pretrained["copies"], prepared.pretrained["texts"]
             )
         if self._spec.callbacks:
             self._fleet.send(0, "conclude", status=status)

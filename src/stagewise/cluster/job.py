@@ -9,11 +9,8 @@ from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
 from stagewise.report.run import shown_path
 from stagewise.report.terminal import say
+from stagewise.storage.run_directory import CHECKPOINTS, FINAL_WEIGHTS, RESULTS
 
-_RESULTS = (
-    *("metrics.jsonl", "summary.json", "workers.json", "report.html", "trace.json"),
-    *("checkpoints", "weights", "logs", "predictions*", "tensorboard"),
-)
 _REPLACED_ON_RESUME = ("trainer.resume=", "hydra.run.dir=", "hydra.sweep.")
 
 
@@ -39,12 +36,12 @@ class Job:
 
     def _is_own_result(self, given: str | None) -> bool:
         path, run_dir = Path(given or "").expanduser().resolve(), self.run_dir.resolve()
-        inside = any(path.is_relative_to(run_dir / name) for name in ("checkpoints", "weights"))
+        inside = any(path.is_relative_to(run_dir / name) for name in (CHECKPOINTS, FINAL_WEIGHTS))
         return given is not None and (inside or path == run_dir)
 
     def set_earlier_run_aside(self) -> None:
         """A directory that is used again keeps its old results, and a restart never picks up their checkpoints."""
-        earlier = [path for pattern in _RESULTS for path in self.run_dir.glob(pattern)]
+        earlier = [path for name in RESULTS for path in self.run_dir.glob(name)]
         if self.continuing or not earlier or (self.resumes_in_place() and self.spec.action == "train"):
             return
         if self.resumes_in_place() or self._is_own_result(self.spec.model.weights):

@@ -32,7 +32,11 @@ class _Mismatch(Exception):
     pass
 
 
-def convert(kind: type[T], value: object, key: str = "") -> T:
+@typing.overload
+def convert(kind: type[T], value: object, key: str = "") -> T: ...
+@typing.overload
+def convert(kind: object, value: object, key: str = "") -> Any: ...
+def convert(kind: Any, value: object, key: str = "") -> Any:
     try:
         return _convert(kind, value, key)
     except _Mismatch:

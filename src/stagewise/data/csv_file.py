@@ -9,20 +9,15 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from stagewise.config.typed import convert
 from stagewise.data.holdout import Holdout
 from stagewise.data.pretrained_input import Processor, require_task
-from stagewise.data.samples import Array, Columns, Samples, checked, class_columns, own_fitted
-from stagewise.data.table import Table, header_key, read_table
-from stagewise.data.table_columns import (
-    Column,
-    Vectors,
-    fit_categories,
-    fit_scaling,
-    guess_kind,
-    guess_task,
-    read_codes,
-)
+from stagewise.data.samples import Array, Columns, Samples, Task, class_columns, own_fitted
+from stagewise.data.table import Table, read_table
+from stagewise.data.table_columns import Column, fit_categories, fit_scaling, guess_kind, guess_task, read_codes
+from stagewise.data.table_header import header_key
 from stagewise.data.table_numbers import Numbers, first
+from stagewise.data.table_vectors import Vectors
 from stagewise.errors import StagewiseError, listing
 
 _KINDS = {"numeric": "number", "categorical": "category", "text": "text"}
@@ -52,7 +47,7 @@ def csv_file(
 ) -> Samples:
     """conf/data/csv.yaml explains the arguments."""
     require_task(processor, "text_classification")
-    task = checked(Literal["auto", "class", "number"], task, "data.task")
+    task = convert(Task, task, "data.task")
     holdout = Holdout(split, path, val_path, val_fraction, seed)
     saved = own_fitted(fitted, "csv")
     if saved and target is not None and header_key(target) != header_key(saved["target"]["name"]):
@@ -60,7 +55,7 @@ def csv_file(
             f"data.target={target}, but the model was trained for '{saved['target']['name']}'. Drop data.target."
         )
     expected = [column["name"] for column in (*saved["columns"], saved["target"])] if saved else [str(target)]
-    table = read_table(holdout.path, checked(str | None, delimiter, "data.delimiter"), encoding, expected)
+    table = read_table(holdout.path, convert(str | None, delimiter, "data.delimiter"), encoding, expected)
     rows, record = holdout.choose(len(table), [table.file], saved)
     reader = _ColumnReader(table, decimal, missing, unseen)
     if saved:
@@ -126,7 +121,7 @@ def _choose_inputs(
 ) -> list[Column]:
     told = {header_key(goal["name"]): "target"}
     for option, names in named.items():
-        for name in checked(tuple[str, ...], names, f"data.{option}"):
+        for name in convert(tuple[str, ...], names, f"data.{option}"):
             if told.setdefault(key := table.find(name, f"data.{option} names"), option) != option:
                 raise StagewiseError(f"'{name}' is in both data.{told[key]} and data.{option}. Take it out of one.")
     keys = [key for key in table.names if told.get(key) not in ("target", "ignore")]
@@ -166,9 +161,9 @@ class _ColumnReader:
 
     def __init__(self, table: Table, decimal: str, missing: str, unseen: str) -> None:
         self._table = table
-        self.numbers = Numbers(table, checked(Literal["auto", "point", "comma"], decimal, "data.decimal"))
-        self._refuses_missing = checked(Literal["refuse", "mean"], missing, "data.missing") == "refuse"
-        self._refuses_unseen = checked(Literal["refuse", "zeros"], unseen, "data.unseen") == "refuse"
+        self.numbers = Numbers(table, convert(Literal["auto", "point", "comma"], decimal, "data.decimal"))
+        self._refuses_missing = convert(Literal["refuse", "mean"], missing, "data.missing") == "refuse"
+        self._refuses_unseen = convert(Literal["refuse", "zeros"], unseen, "data.unseen") == "refuse"
 
     def input(self, column: Column, rows: Array) -> Any:
         name = column["name"]

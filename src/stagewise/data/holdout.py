@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 
-from stagewise.config.typed import Bounds
-from stagewise.data.samples import Array, checked
+from stagewise.config.typed import Bounds, convert
+from stagewise.data.samples import Array, Split
 from stagewise.errors import StagewiseError, counted
-from stagewise.seeding import derive_seed
+from stagewise.seeding import shuffle
 
 _FINGERPRINT_BYTES = 1 << 20
 
@@ -19,8 +19,8 @@ class Holdout:
     """Says which path a split reads, and which of its rows."""
 
     def __init__(self, split: str, path: object, val_path: object, fraction: float, seed: int) -> None:
-        self.split: str = checked(Literal["train", "val", "predict"], split, "split")
-        self._fraction: float = checked(Annotated[float, Bounds(0, 0.9)], fraction, "data.val_fraction")
+        self.split: str = convert(Split, split, "split")
+        self._fraction: float = convert(Annotated[float, Bounds(0, 0.9)], fraction, "data.val_fraction")
         self._seed = seed
         self.has_own_val = val_path is not None
         key, chosen = ("data.val_path", val_path) if split == "val" and self.has_own_val else ("data.path", path)
@@ -64,8 +64,7 @@ class Holdout:
                     "or set data.val_fraction=0 data.val=null."
                 )
             held[: min(count - 1, max(1, round(count * record["fraction"])))] = True
-            # RandomState, because its stream is the same in every numpy release.
-            np.random.RandomState(derive_seed(record["seed"], "holdout")).shuffle(held)
+            shuffle(held, record["seed"], "holdout")
         return held
 
 

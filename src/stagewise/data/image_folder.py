@@ -1,24 +1,21 @@
 """`data=image_folder`: a folder of images for each class."""
 
-import contextlib
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from stagewise.config.typed import Bounds
+from stagewise.config.typed import Bounds, convert
 from stagewise.data.files import files_under, is_clutter
 from stagewise.data.holdout import Holdout
+from stagewise.data.images import image_tensor, load_image, opened_image
 from stagewise.data.pretrained_input import Processor, require_task
-from stagewise.data.samples import Array, Columns, Samples, checked, class_columns, natural_order, own_fitted
+from stagewise.data.samples import Array, Columns, Samples, class_columns, natural_order, own_fitted
 from stagewise.errors import StagewiseError, listing
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".xmp", ".aae", "readme", "license")
 _SPLIT_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test", "testing")}
 
@@ -41,7 +38,7 @@ def image_folder(
     holdout = Holdout(split, path, val_path, val_fraction, seed)
     learned = {
         "kind": "image_folder",
-        "size": checked(Annotated[int, Bounds(1, 4096)], size, "data.size"),
+        "size": convert(Annotated[int, Bounds(1, 4096)], size, "data.size"),
         "channels": channels,
         **own_fitted(fitted, "image_folder"),
     }
@@ -50,12 +47,14 @@ def image_folder(
     labels = None if split == "predict" else _labels(root, files, learned)
     rows, learned["split"] = holdout.choose(len(files), files, learned)
     for row in rows:
-        with _opened(files[row]):
+        with opened_image(files[row]):
             pass  # a file that is no image should stop the run now, not in the middle of an epoch
 
     def read(rows: Array) -> tuple[Any, ...]:
         images = [load_image(files[row], None if processor else learned["size"]) for row in rows]
-        inputs = images if processor else [_tensor(image, learned["size"], learned["channels"]) for image in images]
+        inputs = (
+            images if processor else [image_tensor(image, learned["size"], learned["channels"]) for image in images]
+        )
         return (inputs,) if labels is None else (inputs, labels[rows])
 
     names = (str(files[row].relative_to(root)) for row in rows)
@@ -115,35 +114,3 @@ def _labels(root: Path, files: list[Path], learned: dict[str, Any]) -> Tensor:
             "Rename the folder or move it away."
         )
     return torch.tensor([places[name] for name in names])
-
-
-@contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            yield image
-    except Image.UnidentifiedImageError:
-        raise StagewiseError(f"{file} is not an image ({listing(_FORMATS)}). Convert it or move it away.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise StagewiseError(f"{file} cannot be read: {str(error).rstrip('.')}. Replace it or move it away.") from None
-
-
-def load_image(file: Path, needed_size: int | None = None) -> Image.Image:
-    """As a viewer shows it: upright, in RGB, on white where it is transparent."""
-    with _opened(file) as stored:
-        if needed_size:
-            stored.draft(None, (2 * needed_size, 2 * needed_size))  # a large JPEG decodes much faster at a part size
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
-            values = np.asarray(image) / (1 if image.mode == "F" else 65535)
-            if not 0 <= values.min() <= values.max() <= 1:
-                raise ValueError("its pixels are neither 8 or 16 bits, nor floats from 0 to 1")
-            image = Image.fromarray((values * 255).round().astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-
-
-def _tensor(image: Image.Image, size: int, channels: int) -> Tensor:
-    resized = image.convert("RGB" if channels == 3 else "L").resize((size, size), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(resized).reshape(size, size, channels)).permute(2, 0, 1) / 255

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from stagewise.config.instantiate import instantiate, instantiate_callable
 from stagewise.config.schema import DataSpec
 from stagewise.errors import StagewiseError
-from stagewise.seeding import derive_seed, reseed
+from stagewise.seeding import derive_seed, reseed, shuffle
 from stagewise.signals import STOP_SIGNALS
 from stagewise.tracebacks import describe_exception
 from stagewise.tree import describe, tensors_in
@@ -86,8 +86,7 @@ class Loader:
     def _indexed(self, epoch: int, offset: int, processes: int) -> Iterator[tuple[int, Any]]:
         order = np.arange(len(self.dataset))
         if self._shuffle:
-            # RandomState, because its stream is the same in every numpy release.
-            np.random.RandomState(derive_seed(self._seed, "order", epoch)).shuffle(order)
+            shuffle(order, self._seed, "order", epoch)
         fetcher = _Fetcher(self.dataset, self._collate, order, self._spec.batch_size, (self._seed, self.key, epoch))
         starts = range(offset, len(order), self._spec.batch_size)
         if not processes:

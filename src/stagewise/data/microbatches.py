@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import StagewiseError
-from stagewise.tree import describe, tensors_in
+from stagewise.tree import describe, sequence_like, tensors_in
 
 
 def microbatch_sizes(samples: int, wanted: int, smallest: int = 1) -> list[int]:
@@ -37,7 +37,7 @@ def split(value: Any, sizes: Sequence[int]) -> list[Any]:
     if _holds_an_item_a_sample(value, samples):
         return [value[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
     fields = [split(item, sizes) for item in value]
-    return [_like(value, [field[index] for field in fields]) for index in range(len(sizes))]
+    return [sequence_like(value, [field[index] for field in fields]) for index in range(len(sizes))]
 
 
 def _holds_an_item_a_sample(items: Sequence[Any], samples: int) -> bool:
@@ -70,10 +70,4 @@ def join(pieces: Sequence[Any], sizes: Sequence[int]) -> Any:
         return first
     if all(_holds_an_item_a_sample(piece, size) for piece, size in zip(pieces, sizes, strict=True)):
         return [item for piece in pieces for item in piece]
-    return _like(first, [join(fields, sizes) for fields in zip(*pieces, strict=True)])
-
-
-def _like(model: Any, items: list[Any]) -> Any:
-    return (
-        items if isinstance(model, list) else tuple.__new__(type(model) if hasattr(model, "_fields") else tuple, items)
-    )
+    return sequence_like(first, [join(fields, sizes) for fields in zip(*pieces, strict=True)])

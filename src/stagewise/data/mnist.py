@@ -7,15 +7,15 @@ import shutil
 import struct
 import zlib
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stagewise.config.typed import convert
 from stagewise.data.download import download as fetch
-from stagewise.data.files import spool
-from stagewise.data.samples import Array, Samples, checked, class_columns
+from stagewise.data.samples import Array, Samples, Split, class_columns
+from stagewise.data.spool import spool
 from stagewise.errors import StagewiseError
 
 _UNSIGNED_BYTES = 8
@@ -31,7 +31,7 @@ def mnist(
     checksums: dict[str, str] | None = None,
 ) -> Samples:
     """The test images serve for validation and for prediction."""
-    part = "train" if checked(Literal["train", "val", "predict"], split, "split") == "train" else "t10k"
+    part = "train" if convert(Split, split, "split") == "train" else "t10k"
     folder = Path(str(path)).expanduser()
     if folder.is_file():
         raise StagewiseError(f"data.path={path} is a file. Give the folder that holds the four IDX files.")
@@ -40,7 +40,7 @@ def mnist(
         name = f"{part}-{content}-idx{axes}-ubyte"
         if found := _find(folder, name):
             return found
-        if not checked(bool, download, "data.download"):
+        if not convert(bool, download, "data.download"):
             raise StagewiseError(
                 f"data.path={path} holds no {name} or {name}.gz. "
                 f"Give the folder that does, or add data.download=true to fetch the files from {url}."

@@ -1,28 +1,23 @@
 """`data=npz`: NumPy arrays with a sample on each row."""
 
 import functools
-import shutil
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 from torch import Tensor
 
-from stagewise.data.files import spool, stamp
+from stagewise.config.typed import convert
 from stagewise.data.holdout import Holdout
-from stagewise.data.samples import Array, Samples, checked, class_columns, natural_order, own_fitted
+from stagewise.data.npz_archive import mapped_array, members_of, pieces
+from stagewise.data.samples import Array, Samples, Task, class_columns, natural_order, own_fitted
 from stagewise.errors import StagewiseError, listing
 
 _SUFFIXES = {"train": ("", "_train"), "val": ("_val", "_valid", "_test"), "predict": ("", "_test", "_val", "_train")}
-_PIECE_BYTES = 1 << 23
 _MOST_CLASSES = 1_000_000
 _IGNORED = -100
-_UNREADABLE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def npz(
@@ -38,25 +33,25 @@ def npz(
     fitted: Mapping[str, Any] | None = None,
 ) -> Samples:
     """conf/data/npz.yaml explains the arguments."""
-    task = checked(Literal["auto", "class", "number"], task, "data.task")
+    task = convert(Task, task, "data.task")
     holdout = Holdout(split, path, val_path, val_fraction, seed)
     file, saved = holdout.path, own_fitted(fitted, "npz")
-    members = _members(file)
+    members = members_of(file)
     held = [suffix for suffix in _SUFFIXES["val"] if f"{input}{suffix}".lower() in members]
     holdout.has_own_val |= bool(held)
     suffixes = (*held, *_SUFFIXES["train"]) if split == "val" else _SUFFIXES[split]
     suffix = next((suffix for suffix in suffixes if f"{input}{suffix}".lower() in members), "")
-    x = _array(file, members, f"{input}{suffix}", "data.input")
+    x = mapped_array(file, members, f"{input}{suffix}", "data.input")
     if x.dtype.kind not in "biuf":
         raise StagewiseError(f"{file}: '{input}{suffix}' holds {x.dtype}, not numbers. For text, use data=csv.")
-    y = None if split == "predict" else _array(file, members, f"{target}{suffix}", "data.target")
+    y = None if split == "predict" else mapped_array(file, members, f"{target}{suffix}", "data.target")
     if y is not None and len(x) != len(y):
         raise StagewiseError(
             f"{file}: '{input}{suffix}' has {len(x):,} samples, but '{target}{suffix}' has {len(y):,}. "
             "Put the samples on the first axis of both."
         )
     rows, record = holdout.choose(len(x), [file], saved)
-    learned = {**(saved or _fit(file, x, y, task, checked(bool | None, images, "data.images"))), "split": record}
+    learned = {**(saved or _fit(file, x, y, task, convert(bool | None, images, "data.images"))), "split": record}
     if not learned["tokens"] and list(x.shape[1:]) != learned["shape"] and not learned["images"]:
         raise StagewiseError(
             f"{file}: a sample has the shape {list(x.shape[1:])}, but the model was trained with {learned['shape']}."
@@ -71,53 +66,6 @@ def npz(
     facts = {"outputs": learned["outputs"]} if learned.get("outputs") else {}
     decode = functools.partial(class_columns, "class", learned["classes"]) if "classes" in learned else None
     return Samples(rows, read, {**facts, "vocabulary": learned["tokens"] or None}, learned, decode)
-
-
-def _members(file: Path) -> dict[str, str]:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-    except _UNREADABLE as error:
-        raise StagewiseError(f"{file} cannot be read: {error}. Save it with numpy.savez(file, x=x, y=y).") from None
-
-
-def _array(file: Path, members: Mapping[str, str], name: str, key: str) -> Array:
-    if name.lower() not in members:
-        found = listing(member.removesuffix(".npy") for member in members.values()) or "none"
-        raise StagewiseError(f"{file} has no array '{name}'. Its arrays are: {found}. Name one with {key}=NAME.")
-    return _unpack(file, members[name.lower()], stamp([file]))
-
-
-@functools.lru_cache(maxsize=2)
-def _unpack(file: Path, member: str, _: object) -> Array:
-    """numpy.load cannot map what is inside an archive, so the array is streamed to a file that can be mapped."""
-    where = f"{file}: '{member.removesuffix('.npy')}'"
-    try:
-        with zipfile.ZipFile(file) as archive, archive.open(member) as stream:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            shape, is_fortran, dtype = read_header(stream)
-            if dtype.kind not in "biufUS":
-                raise StagewiseError(
-                    f"{where} holds {dtype}, not numbers or strings (objects are never unpickled). "
-                    "Convert it with .astype(float) or .astype(str); pad samples to one shape."
-                )
-            if not shape or 0 in shape:
-                raise StagewiseError(f"{where} has the shape {list(shape)}, so it holds no samples.")
-            buffer = spool(lambda out: shutil.copyfileobj(stream, out))
-        array = np.frombuffer(buffer, dtype).reshape(shape, order="F" if is_fortran else "C")
-    except _UNREADABLE as error:
-        raise StagewiseError(f"{where} cannot be read: {error}. Save the file again.") from None
-    for start, piece in _pieces(array) if dtype.kind == "f" else ():
-        if len(bad := np.argwhere(~(np.abs(piece) <= np.finfo(np.float32).max))):
-            raise StagewiseError(
-                f"{where}, sample {start + bad[0][0]}, holds {piece[tuple(bad[0])]}. Mend or remove the sample."
-            )
-    return array
-
-
-def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
-    step = max(1, _PIECE_BYTES // array[:1].nbytes)
-    return ((start, array[start : start + step]) for start in range(0, len(array), step))
 
 
 def _fit(file: Path, x: Array, y: Array | None, task: str, images: bool | None) -> dict[str, Any]:
@@ -174,7 +122,7 @@ def _checked_targets(file: Path, y: Array, learned: Mapping[str, Any]) -> Array:
         return codes
     if y.dtype.kind in "US":
         raise StagewiseError(f"{file}: the target holds strings, which cannot be amounts. Set data.task=class.")
-    for start, piece in _pieces(y) if learned.get("task") == "class" else ():
+    for start, piece in pieces(y) if learned.get("task") == "class" else ():
         whole = piece.astype(np.int64)
         if len(bad := np.argwhere(((whole < 0) & (whole != _IGNORED)) | (whole >= learned["outputs"]))):
             raise StagewiseError(

@@ -27,10 +27,11 @@ class Processor(Protocol):
     def encode_images(self, images: list[Any]) -> dict[str, Tensor]: ...
 
 
-def require_task(processor: Processor | None, task: str) -> None:
+def require_task(processor: Processor | None, task: str, option: str | None = None) -> None:
+    """`option` is the data's, where that is not the usual one for the task."""
     if processor is not None and processor.task != task:
-        (does, fitting), (needed, chosen) = _TASKS[processor.task], _TASKS[task]
+        (does, fitting), (needed, usual) = _TASKS[processor.task], _TASKS[task]
         raise StagewiseError(
-            f"The model does not fit the data: it {does} ({processor.task}), but data={chosen} is for a model "
-            f"that {needed} ({task}). Use data={fitting}, or another model."
+            f"The model does not fit the data: it {does} ({processor.task}), but data={option or usual} is for "
+            f"a model that {needed} ({task}). Use data={fitting}, or another model."
         )

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from stagewise.config.typed import convert
-
 Array = NDArray[Any]
 Columns = dict[str, list[Any]]
+Split = Literal["train", "val", "predict"]
+Task = Literal["auto", "class", "number"]
 
 
 class Samples(Dataset[tuple[Any, ...]]):
@@ -25,12 +25,14 @@ class Samples(Dataset[tuple[Any, ...]]):
         rows: Array,
         read: Callable[[Array], Sequence[Any]],
         facts: dict[str, Any],
-        fitted: dict[str, Any],
+        fitted: dict[str, Any] | None,
         decode: Callable[[Any], Columns] | None = None,
         encode: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        self.rows, self.facts, self.fitted = rows, facts, fitted
+        self.rows, self.facts = rows, facts
         self._read, self._encode = read, encode or default_collate
+        if fitted:
+            self.fitted = fitted
         if decode:
             self.decode = decode
 
@@ -67,8 +69,3 @@ def class_columns(name: str, classes: Sequence[str], output: Any) -> Columns:
 def natural_order(name: str) -> tuple[int, int, str]:
     """Whole numbers by value, so that the class '10' has the index 10; then the rest by spelling."""
     return (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,18}", name) else (1, 0, name)
-
-
-def checked(kind: Any, value: object, key: str) -> Any:
-    """An option of a file format, refused in the same words as any other config key."""
-    return convert(kind, value, key)

@@ -4,8 +4,6 @@ import csv
 import functools
 import itertools
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,24 +12,19 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stagewise.data.files import open_text, spool, stamp
+from stagewise.data.encodings import open_text
+from stagewise.data.files import stamp
+from stagewise.data.spool import spool
+from stagewise.data.table_header import Row, find_header, header_key
 from stagewise.errors import StagewiseError, counted, suggest
 
-_DELIMITERS = "\t;,|"  # on a tie, the one that is less likely to be part of a value
 _PREVIEW_LINES = 200
 _MOST_CELL_CHARACTERS = 1 << 24
-_MOST_COLUMNS = 20_000
 _PIECE_ROWS = 4096
 _PIECE_CHARACTERS = 1 << 21
 _SLICE_ROWS = 1 << 16
 
-Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 _last_table: dict[object, Any] = {}
-
-
-def header_key(name: object) -> str:
-    """Headers match whatever their letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
 def slices(cells: Any) -> Iterator[tuple[int, Any]]:
@@ -66,7 +59,6 @@ class Table:
 
 
 def read_table(file: Path, delimiter: str | None, encoding: str | None, expected: Iterable[str]) -> Table:
-    """`expected` names columns that the header may hold; they help to tell it from a title."""
     if file.is_dir():
         raise StagewiseError(f"{file} is a folder. data=csv reads one file.")
     delimiter = {"tab": "\t", "\\t": "\t"}.get(delimiter or "", delimiter)
@@ -77,56 +69,13 @@ def read_table(file: Path, delimiter: str | None, encoding: str | None, expected
         preview = list(itertools.islice(stream, _PREVIEW_LINES))
         if preview and (declared := re.fullmatch(r'"?sep=([^"\n])"?\n', preview[0], re.IGNORECASE)):  # Excel's hint
             delimiter, preview[0] = delimiter or declared[1], "\n"
-        wanted = set(map(header_key, expected))
-        delimiter = delimiter or max(_DELIMITERS, key=lambda each: _fit(preview, each, wanted))
-        line, header = _header(file, _preview_rows(preview, delimiter), wanted)
+        delimiter, (line, header) = find_header(file, preview, delimiter, expected)
         rows = (row for row in _rows(file, itertools.chain(preview, stream), delimiter) if row[0] > line)
         key = (stamp([file]), delimiter, encoding, line)
         if key not in _last_table:
             _last_table.clear()
             _last_table[key] = spool(functools.partial(_write, file, line, header, rows))
     return _table(file, delimiter, line, header, pa.ipc.open_stream(pa.py_buffer(_last_table[key])).read_all())
-
-
-def _preview_rows(preview: list[str], delimiter: str) -> list[Row]:
-    reader = csv.reader(preview, delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
-    for cells in reader:
-        if "".join(cells).strip():
-            rows.append((line, [cell.strip() for cell in cells]))
-        line = reader.line_num + 1
-    return rows
-
-
-def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    """The most common number of cells, and how many rows have it."""
-    widths = Counter(len(cells) for _, cells in rows)
-    return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
-
-
-def _fit(preview: list[str], delimiter: str, wanted: set[str]) -> tuple[int, int, bool]:
-    rows = _preview_rows(preview, delimiter)
-    width, count = _usual_width(rows)
-    known = max((len(wanted.intersection(map(header_key, cells))) for _, cells in rows), default=0)
-    return known, count if width > 1 else 0, width <= 1 and delimiter == ","
-
-
-def _header(file: Path, rows: list[Row], wanted: set[str]) -> Row:
-    """The first row that is about as full as the table is wide. A title fills a cell or two."""
-    if not rows:
-        raise StagewiseError(f"{file} is empty. It needs a header and a row for each sample.")
-    fills = [sum(map(bool, cells)) for _, cells in rows]
-    usual = Counter(fills).most_common(1)[0][0]
-    known = [len(wanted.intersection(map(header_key, cells))) for _, cells in rows]
-    named = [row for row, fill, count in zip(rows, fills, known, strict=True) if 0 < count == max(known) and fill > 1]
-    named = named or [row for row, count in zip(rows, known, strict=True) if count]
-    full = [row for row, fill in zip(rows, fills, strict=True) if fill >= max(usual - 1, min(usual, 2))]
-    line, cells = (named or full)[0]
-    if not named and any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in cells):
-        raise StagewiseError(f"{file}, line {line} holds numbers, not the columns' names. Add a header line above it.")
-    if len(cells) > _MOST_COLUMNS:
-        raise StagewiseError(f"{file} has {len(cells):,} columns; the limit is {_MOST_COLUMNS:,}. Use data=npz.")
-    return line, cells
 
 
 def _rows(file: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:

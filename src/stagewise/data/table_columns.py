@@ -1,22 +1,20 @@
-"""Decides what a table's columns are, fits their scaling and categories, and turns rows into vectors.
+"""Decides what a table's columns are, and fits their scaling and categories.
 
 What is fitted to a column is a plain dict, since it is saved with the run: name, kind, and what that kind needs.
 """
 
-import itertools
 import re
 import unicodedata
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stagewise.data.files import spool_array
 from stagewise.data.samples import Array, natural_order
-from stagewise.data.table import Table, header_key, slices
+from stagewise.data.table import Table, slices
+from stagewise.data.table_header import header_key
 from stagewise.data.table_numbers import Numbers, first
 from stagewise.errors import StagewiseError, listing
 
@@ -24,8 +22,6 @@ Column = dict[str, Any]
 MOST_CATEGORIES = 10_000
 _MOST_GUESSED_CATEGORIES = 1000
 _FEW = 20
-_TEXT_FEATURES = 1024
-_WORD = re.compile(r"\w+")
 
 
 def distinct(cells: Any, most: int) -> set[str] | None:
@@ -121,40 +117,3 @@ def fit_scaling(values: Array) -> dict[str, float]:
     if not len(present) or present.min() == present.max():
         return {"mean": float(present[0]) if len(present) else 0.0, "scale": 1.0}
     return {"mean": float(present.mean()), "scale": float(present.std())}
-
-
-def width_of(column: Column) -> int:
-    return {"number": 1, "text": _TEXT_FEATURES}.get(column["kind"]) or len(column["categories"])
-
-
-class Vectors:
-    """Rows as the model's input: scaled numbers, one-hot categories, and hashed bags of words, in column order."""
-
-    def __init__(self, columns: Sequence[Column], read: Callable[[Column], Any], count: int) -> None:
-        """`read` gives a column's `count` numbers, codes or texts."""
-        *starts, self._width = 0, *itertools.accumulate(map(width_of, columns))
-        placed = list(zip(starts, columns, strict=True))
-        self._texts = [(start, read(column)) for start, column in placed if column["kind"] == "text"]
-        numbers, categories = ([each for each in placed if each[1]["kind"] == kind] for kind in ("number", "category"))
-        self._number_places, self._category_places = ([start for start, _ in each] for each in (numbers, categories))
-        # One file for all columns: a mapping each would use up the process's file descriptors.
-        scaled = ((read(column) - column["mean"]) / column["scale"] for _, column in numbers)
-        self._numbers = spool_array(scaled, np.float32).reshape(len(numbers), count)
-        self._codes = spool_array((read(column) for _, column in categories), np.int32).reshape(len(categories), count)
-
-    def __call__(self, rows: Array) -> Array:
-        vectors = np.zeros((len(rows), self._width), np.float32)
-        vectors[:, self._number_places] = self._numbers[:, rows].T
-        for start, codes in zip(self._category_places, self._codes[:, rows], strict=True):
-            vectors[codes >= 0, start + codes[codes >= 0]] = 1
-        for start, texts in self._texts:
-            for vector, row in zip(vectors, rows.tolist(), strict=True):
-                places = _word_places(texts[row].as_py())
-                vector[start + places] = max(1, len(places)) ** -0.5
-        vectors[np.isnan(vectors)] = 0  # a missing number that was let through becomes the mean
-        return vectors
-
-
-def _word_places(text: str) -> Array:
-    words = _WORD.findall(unicodedata.normalize("NFC", text).casefold())
-    return np.fromiter({zlib.crc32(word.encode()) % _TEXT_FEATURES for word in words}, np.int64)

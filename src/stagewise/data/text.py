@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from stagewise.config.schema import Count
-from stagewise.data.files import files_under, open_text, spool_array, stamp
+from stagewise.config.typed import convert
+from stagewise.data.encodings import open_text
+from stagewise.data.files import files_under, stamp
 from stagewise.data.holdout import Holdout
 from stagewise.data.pretrained_input import Processor, require_task
-from stagewise.data.samples import Array, Samples, checked, own_fitted
-from stagewise.errors import StagewiseError, counted
+from stagewise.data.samples import Array, Samples, own_fitted
+from stagewise.data.spool import spool_array
+from stagewise.data.token_windows import TokenWindows
+from stagewise.errors import StagewiseError
 
 _PIECE_CHARACTERS = 1 << 16
 _last_tokens: list[tuple[object, Array]] = []  # not lru_cache: a processor need not be hashable
@@ -33,29 +34,14 @@ def text(
     fitted: Mapping[str, Any] | None = None,
     processor: Processor | None = None,
 ) -> Samples:
-    """Consecutive windows of tokens, which are UTF-8 bytes unless the model has a tokenizer."""
+    """conf/data/text.yaml explains the arguments."""
     require_task(processor, "causal_lm")
-    length = checked(Count, length, "data.length")
-    if processor and length > processor.max_length:
-        raise StagewiseError(
-            f"data.length={length} is more than the model can take. Use {processor.max_length} or less."
-        )
+    windows = TokenWindows(length, processor)
     holdout = Holdout(split, path, val_path, val_fraction, seed)
-    files = _files(holdout.path, checked(str, pattern, "data.pattern"))
+    files = _files(holdout.path, convert(str, pattern, "data.pattern"))
     tokens = _tokens(files, encoding, processor)
-    if len(tokens) <= length:
-        raise StagewiseError(
-            f"{holdout.path} holds {counted(len(tokens), 'token')}, but one sample of data.length={length} needs "
-            f"{length + 1}. Add text, or lower data.length."
-        )
-    rows, record = holdout.choose((len(tokens) - 1) // length, files, own_fitted(fitted, "text"))
-
-    def read(rows: Array) -> tuple[Any, Tensor]:
-        windows = torch.from_numpy(tokens[rows[:, None] * length + np.arange(length + 1)]).long()
-        return [{"input_ids": ids} for ids in windows[:, :-1]] if processor else windows[:, :-1], windows[:, 1:]
-
-    facts = {"length": length} if processor else {"length": length, "vocabulary": 256, "outputs": 256}
-    return Samples(rows, read, facts, {"kind": "text", "split": record})
+    rows, record = holdout.choose(windows.count(tokens, holdout.path), files, own_fitted(fitted, "text"))
+    return windows.samples(tokens, rows, {"kind": "text", "split": record})
 
 
 def _files(path: Path, pattern: str) -> list[Path]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.library import first_line, library
+from stagewise.storage.run_directory import FINAL_WEIGHTS
 
 CONFIG = "config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes"]
@@ -14,7 +15,7 @@ _NOT_COMPANIONS = (CONFIG, "stagewise.json")
 def find_folder(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
-        folder = path / "weights" if (path / "weights" / CONFIG).exists() else path
+        folder = path / FINAL_WEIGHTS if (path / FINAL_WEIGHTS / CONFIG).exists() else path
     elif path.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise StagewiseError(f"model.name={name} is not a folder. Give one that save_pretrained wrote, or OWNER/MODEL.")
     else:

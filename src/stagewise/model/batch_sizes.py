@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from stagewise.model.hazards import Uncuttable
-from stagewise.model.tracing import FREE_THE_SIZE, Sample, Trace
+from stagewise.model.sample import FREE_THE_SIZE, Sample
+from stagewise.model.tracing import Trace
 
 _SIZES_TRIED = (2, 3, 5, 8, 16, 33, 64, 256, 1024)
 _IDLE_IF_SAME_SHAPE = {"expand", "expand_as", "broadcast_to", "repeat", "view", "reshape", "slice", "alias"}

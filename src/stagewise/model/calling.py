@@ -9,7 +9,7 @@ from torch import nn
 
 from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError, suggest
-from stagewise.tree import describe
+from stagewise.tree import describe, sequence_like
 
 
 class Caller:
@@ -20,9 +20,10 @@ class Caller:
         self._signature = inspect.signature(model.forward)
         self._classes: dict[tuple[Any, ...], type] = {}
 
-    def __call__(self, input: Any, compiled: Callable[..., Any] | None = None) -> Any:
+    def __call__(self, input: Any, run: Callable[..., Any] | None = None) -> Any:
+        """`run` stands in for the model, as its compiled form does."""
         args, kwargs = self._arguments(input)
-        output = (self._model if compiled is None else compiled)(*args, **kwargs)
+        output = (self._model if run is None else run)(*args, **kwargs)
         return self._plain(output if self._field is None else self._pick(output, self._field), ())
 
     def _arguments(self, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -64,14 +65,14 @@ class Caller:
                 self._classes[path] = type(value)
             return {key: self._plain(item, (*path, key)) for key, item in fields.items()}
         if _is_sequence(value):
-            return _like(value, [self._plain(item, (*path, index)) for index, item in enumerate(value)])
+            return sequence_like(value, [self._plain(item, (*path, index)) for index, item in enumerate(value)])
         return value
 
     def restore(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         if not self._classes:
             return value
         if _is_sequence(value):
-            return _like(value, [self.restore(item, (*path, index)) for index, item in enumerate(value)])
+            return sequence_like(value, [self.restore(item, (*path, index)) for index, item in enumerate(value)])
         if not isinstance(value, Mapping):
             return value
         fields = {key: self.restore(item, (*path, key)) for key, item in value.items()}
@@ -94,9 +95,3 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple)
-
-
-def _like(model: Any, items: list[Any]) -> Any:
-    if isinstance(model, list):
-        return items
-    return tuple.__new__(type(model) if hasattr(model, "_fields") else tuple, items)

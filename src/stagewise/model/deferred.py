@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from stagewise.model.operations import named_arguments, written_names
 from stagewise.tree import tensors_in
 
 _SMALL_BYTES = 1 << 16
@@ -90,10 +91,8 @@ class DeferredInit(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket is torch.ops.aten.set_:
             return func(*args, **kwargs)
-        given = {**dict(zip((each.name for each in func._schema.arguments), args, strict=False)), **kwargs}
-        written = tensors_in(
-            [given.get(each.name) for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-        )
+        given = named_arguments(func, args, kwargs)
+        written = tensors_in([given[name] for name in written_names(func)])
         if written and written[0] is given.get("self"):
             self._note(func, args, kwargs, written, [])
             return args[0] if func._schema.returns else None

@@ -1,7 +1,7 @@
 """A model that `model.module` names, in one piece and with its own forward."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from stagewise.config.instantiate import instantiate, locate, targets
 from stagewise.config.layers import INPUT
 from stagewise.config.schema import ModelSpec
-from stagewise.errors import StagewiseError, suggest
+from stagewise.errors import StagewiseError
 from stagewise.model.blueprint import PLAIN, Blueprint, BuiltLayer, Target
 from stagewise.model.calling import Caller
+from stagewise.model.checks import check_ties, checked_state
 from stagewise.model.deferred import DeferredInit
 from stagewise.model.places import START
 from stagewise.planning.plan import Layer
@@ -34,7 +35,8 @@ class ModuleBlueprint(Blueprint):
         if not isinstance(self._model, nn.Module):
             kind = type(self._model).__name__
             raise StagewiseError(f"{_KEY}: {node['_target_']} gave a {kind}. It must give an nn.Module.")
-        _check_state(self._model)
+        checked_state(self._model, _KEY)
+        _refuse_shared_memory(self._model)
         _tie(self._model, spec)
         self._state: dict[str, Tensor] = dict(self._model.named_parameters(remove_duplicate=False))
         self._state.update(self._model.named_buffers(remove_duplicate=False))
@@ -48,11 +50,13 @@ class ModuleBlueprint(Blueprint):
 
     def build(self, layer: Layer, target: Target = PLAIN) -> BuiltLayer:
         self._deferred.fill(self._state.values())
-        run = target.runner(self._model.to(target.device))
-        return BuiltLayer(layer, self._model, lambda input: (self._caller(input, run),))
+        return self._whole(layer, target.runner(self._model.to(target.device)))
 
     def sketch(self, layer: Layer) -> BuiltLayer:
-        return BuiltLayer(layer, self._model, lambda input: (self._caller(input),))
+        return self._whole(layer, self._model)
+
+    def _whole(self, layer: Layer, run: Callable[..., Any]) -> BuiltLayer:
+        return BuiltLayer(layer, self._model, lambda input: (self._caller(input, run),))
 
     def assemble(self, built: Mapping[str, BuiltLayer]) -> nn.Module:
         return self._model  # the layers hold its own tensors
@@ -61,12 +65,7 @@ class ModuleBlueprint(Blueprint):
         return self._caller.restore(output)
 
 
-def _check_state(model: nn.Module) -> None:
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor):
-            raise StagewiseError(f"{_KEY} keeps {name} as extra state, which cannot be saved. Use a buffer.")
-        if nn.parameter.is_lazy(value):
-            raise StagewiseError(f"{_KEY}: {name} is lazy and has no shape yet. Give its module the input's size.")
+def _refuse_shared_memory(model: nn.Module) -> None:
     first_at: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         if parameter.numel() and (other := first_at.setdefault(parameter.data_ptr(), name)) != name:
@@ -77,16 +76,9 @@ def _check_state(model: nn.Module) -> None:
 
 
 def _tie(model: nn.Module, spec: ModelSpec) -> None:
+    check_ties(spec.tie, {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)})
     for group in spec.tie:
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name in group:
-            if name not in parameters:
-                raise StagewiseError(f"model.tie: the model has no parameter '{name}'. {suggest(name, parameters)}")
-            if parameters[name].shape != parameters[group[0]].shape:
-                raise StagewiseError(
-                    f"model.tie: {group[0]} is {list(parameters[group[0]].shape)} but {name} is "
-                    f"{list(parameters[name].shape)}. Tie only parameters of one shape."
-                )
         for name, parameter in parameters.items():
             if any(parameter is parameters[member] for member in group):
                 owner, _, attribute = name.rpartition(".")

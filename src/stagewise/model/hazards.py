@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from stagewise.errors import StagewiseError
 from stagewise.model.sizes import is_torch, lines_at
 from stagewise.tree import tensors_in
 
@@ -26,6 +27,12 @@ _DATA: Any = Tensor.data
 class Uncuttable(Exception):
     def __init__(self, problem: str, lines: str, fix: str) -> None:
         self.problem, self.lines, self.fix = problem, lines, fix
+
+    def refusal(self, model: nn.Module) -> StagewiseError:
+        return StagewiseError(
+            f"The forward of {type(model).__name__} cannot be cut: {self.problem}.\n{self.lines}{self.fix}. Or train "
+            "it uncut with partition=single, or list its parts in model.layers, where each part may do anything."
+        )
 
 
 class StateChanged(Exception):

@@ -1,11 +1,8 @@
 """A value's structure, shapes and types without its content, and stand-ins made from that."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from stagewise.errors import StagewiseError
 from stagewise.tree import dtype_name, flatten, unflatten
@@ -39,18 +36,3 @@ def stand_in(outline: Any) -> Any:
         tensor = torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.ones(shape, dtype=dtype)
         tensors.append(tensor.requires_grad_(requires_grad))
     return unflatten(outline[0], tensors)
-
-
-@contextlib.contextmanager
-def counting_saved(module: nn.Module) -> Iterator[dict[int, int]]:
-    """Gives the bytes of each storage that autograd keeps for the backward pass, but for the module's own."""
-    own = {id(tensor.untyped_storage()) for tensor in (*module.parameters(), *module.buffers())}
-    saved: dict[int, int] = {}
-
-    def count(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and id(storage := tensor.untyped_storage()) not in own:
-            saved[id(storage)] = storage.nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        yield saved

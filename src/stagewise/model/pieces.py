@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 from torch._higher_order_ops.wrap import wrap_with_autocast
 
+from stagewise.model.operations import inner_graphs, named_arguments
 from stagewise.model.tracing import Trace
 
 Route = tuple[int, tuple[int, ...]]  # the piece that makes some values, and the later ones that read them
@@ -74,7 +75,7 @@ def _retarget(node: fx.Node, device: torch.device) -> None:
 
 
 def _body_on(device: torch.device, body: Any) -> Any:
-    """A graph within the graph: a branch of torch.cond, or a block under no_grad or autocast."""
+    """For a graph within the graph."""
     if device.type == "cpu" or not isinstance(body, fx.GraphModule):
         return body
     graph, root = fx.Graph(), nn.Module()
@@ -88,12 +89,9 @@ def _body_on(device: torch.device, body: Any) -> Any:
 
 def _is_random(node: fx.Node, root: nn.Module) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
-        bodies = [getattr(root, str(each.target)) for each in node.all_input_nodes if each.op == "get_attr"]
-        return any(_is_random(inner, body) for body in bodies for inner in body.graph.nodes)
+        return any(_is_random(inner, body) for body in inner_graphs(node, root) for inner in body.graph.nodes)
     if node.target.namespace != "aten":
         return True
-    schema = node.target._schema.arguments
-    given = {each.name: each.default_value for each in schema}
-    given.update(zip(given, node.args, strict=False), **node.kwargs)
+    given = named_arguments(node.target, node.args, node.kwargs)
     rate = given.get("p") if "dropout" in node.target.__name__ else given.get("dropout_p")
     return torch.Tag.nondeterministic_seeded in node.target.tags and rate != 0 and given.get("train") is not False

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from stagewise.errors import StagewiseError, listing, suggest
+from stagewise.model.operations import inner_graphs, named_arguments, written_names
 from stagewise.model.tracing import Trace, modules_of
 
 START = "(start)"  # the first piece; no submodule can be asked for by this name
@@ -144,14 +145,13 @@ def _is_alias(node: fx.Node) -> bool:
 
 def _written(node: fx.Node, trace: Trace) -> list[fx.Node]:
     if isinstance(node.target, torch._ops.OpOverload):
-        schema = node.target._schema.arguments
-        given = {**dict(zip((each.name for each in schema), node.args, strict=False)), **node.kwargs}
+        given = named_arguments(node.target, node.args, node.kwargs)
         # BatchNorm's schema does not own up to its running statistics.
-        names = [each.name for each in schema if getattr(each.alias_info, "is_write", False) or "running_" in each.name]
+        names = [*written_names(node.target), *(name for name in given if "running_" in name)]
         written: list[fx.Node] = []
-        fx.map_arg([given.get(name) for name in names], written.append)
+        fx.map_arg([given[name] for name in names], written.append)
         return written
-    bodies = [getattr(trace.root, str(each.target)) for each in node.all_input_nodes if each.op == "get_attr"]
+    bodies = inner_graphs(node, trace.root)
     inner = [each for body in bodies for part in body.modules() for each in part.graph.nodes]
     writes = any(isinstance(each.target, torch._ops.OpOverload) and _written(each, trace) for each in inner)
     return node.all_input_nodes if writes else []  # a block under no_grad or autocast

@@ -8,8 +8,8 @@ from stagewise.data.microbatches import split
 from stagewise.model.blueprint import Blueprint
 from stagewise.model.existing import ModuleBlueprint
 from stagewise.model.layered import LayeredBlueprint
+from stagewise.model.sample import Sample
 from stagewise.model.traced import TracedBlueprint
-from stagewise.model.tracing import Sample
 
 
 def open_blueprint(spec: ModelSpec, seed: int) -> Blueprint:

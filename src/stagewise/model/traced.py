@@ -22,7 +22,8 @@ from stagewise.model.existing import OUTPUT, ModuleBlueprint
 from stagewise.model.hazards import Uncuttable
 from stagewise.model.pieces import Pieces, Route
 from stagewise.model.places import find_places
-from stagewise.model.tracing import InputCheck, Sample, modules_of, refusal, trace
+from stagewise.model.sample import InputCheck, Sample
+from stagewise.model.tracing import modules_of, trace
 from stagewise.planning.plan import Layer
 from stagewise.seeding import generator_states, restore_generators
 from stagewise.tree import unflatten
@@ -61,7 +62,7 @@ class TracedBlueprint(ModuleBlueprint):
         try:
             yield
         except Uncuttable as why:
-            raise refusal(self._model, why) from None
+            raise why.refusal(self._model) from None
 
     def _reads(self, piece: int) -> list[Route]:
         return [route for route in self._routes if piece in route[1]]

@@ -14,51 +14,18 @@ from torch import Tensor, fx, nn
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_leaves
 
 from stagewise.errors import StagewiseError
 from stagewise.model.calling import Caller
 from stagewise.model.hazards import Scrutiny, StateChanged, Uncuttable, call_watched
 from stagewise.model.recurrent import recurrent_shapes
+from stagewise.model.sample import Sample
 from stagewise.model.sizes import Assumption, SizeRules, watching_sizes
 from stagewise.tracebacks import describe_exception, user_frames
-from stagewise.tree import describe, dtype_name, flatten, unflatten
+from stagewise.tree import describe, flatten, unflatten
 
 _HOLDER = "model"
 _MODULES = "stagewise.modules"
-FREE_THE_SIZE = "Use sizes only in arithmetic and as arguments of tensor operations, not in if, range() or int()"
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The form of a micro-batch's input, with none of its values."""
-
-    skeleton: Any
-    tensors: tuple[tuple[str, tuple[int, ...]], ...]  # the type and shape of each
-    batched: tuple[bool, ...]  # whether its first axis counts the samples
-    most_samples: int
-
-    @classmethod
-    def of(cls, input: Any, samples: int, most_samples: int) -> "Sample":
-        for leaf in [leaf for leaf in tree_leaves(input) if not isinstance(leaf, Tensor | None)]:
-            raise StagewiseError(
-                f"The model cannot be cut: its input {describe(input)} holds a {type(leaf).__name__}, which a trace "
-                "would fix. Put what varies in tensors and constants in model.keywords, or use partition=single."
-            )
-        skeleton, tensors = flatten(input)
-        forms = tuple((dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
-        return cls(skeleton, forms, tuple(tensor.shape[:1] == (samples,) for tensor in tensors), most_samples)
-
-    def shapes(self, samples: int | None = None) -> list[tuple[int, ...]]:
-        """By default with at least 2 samples, since the tracer fixes every size of 1."""
-        return [
-            (samples or max(2, shape[0]), *shape[1:]) if batched else tuple(shape)
-            for (_, shape), batched in zip(self.tensors, self.batched, strict=True)
-        ]
-
-    def zeros(self, samples: int | None = None) -> list[Tensor]:
-        types = [getattr(torch, dtype) for dtype, _ in self.tensors]
-        return [torch.zeros(shape, dtype=dtype) for shape, dtype in zip(self.shapes(samples), types, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -101,34 +68,6 @@ def trace(
         pass
     export("close")
     return export("cleared")
-
-
-def refusal(model: nn.Module, why: Uncuttable) -> StagewiseError:
-    return StagewiseError(
-        f"The forward of {type(model).__name__} cannot be cut: {why.problem}.\n{why.lines}{why.fix}. Or train it "
-        "uncut with partition=single, or list its parts in model.layers, where each part may do anything."
-    )
-
-
-class InputCheck:
-    """A graph holds only for inputs like the one that it was traced with."""
-
-    def __init__(self, model: nn.Module, sample: Sample, rules: SizeRules) -> None:
-        self._model, self._sample = model, sample
-        self._broken_by = functools.lru_cache(maxsize=4096)(rules.broken_by)
-
-    def tensors_of(self, input: Any) -> list[Tensor]:
-        skeleton, tensors = flatten(input)
-        same_types = [dtype_name(tensor.dtype) for tensor in tensors] == [dtype for dtype, _ in self._sample.tensors]
-        if skeleton != self._sample.skeleton or not same_types:
-            lines, fix = "", "Give all batches one form, and put whatever varies in tensors"
-        elif (broken := self._broken_by(tuple(tuple(tensor.shape) for tensor in tensors))) is not None:
-            lines, fix = broken, f"Pad the inputs to one size. {FREE_THE_SIZE}"
-        else:
-            return tensors
-        first = describe(unflatten(self._sample.skeleton, self._sample.zeros()))
-        problem = f"it was traced with the input {first}, and that trace does not hold for {describe(input)}"
-        raise refusal(self._model, Uncuttable(problem, lines, fix))
 
 
 def _export(

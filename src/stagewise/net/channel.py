@@ -8,6 +8,7 @@ from typing import Protocol
 
 MAX_MESSAGE_BYTES = 8 << 30
 MAX_CONTROL_BYTES = 64 << 20
+NOT_OUR_PROTOCOL = "it does not speak stagewise's protocol"
 _LENGTH = struct.Struct("!I")
 
 
@@ -48,7 +49,7 @@ class SocketChannel:
     def receive(self) -> bytearray:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if length > MAX_CONTROL_BYTES:
-            raise ChannelClosed("it does not speak stagewise's protocol")
+            raise ChannelClosed(NOT_OUR_PROTOCOL)
         return self._read(length)
 
     def _read(self, length: int) -> bytearray:

@@ -7,7 +7,7 @@ import struct
 import threading
 from typing import Any
 
-from stagewise.net.channel import MAX_CONTROL_BYTES, Channel, ChannelClosed
+from stagewise.net.channel import MAX_CONTROL_BYTES, NOT_OUR_PROTOCOL, Channel, ChannelClosed
 
 Message = dict[str, Any]
 Inbox = queue.SimpleQueue[tuple["Connection | None", Message]]
@@ -29,7 +29,7 @@ def unpack(data: bytes | bytearray) -> Message:
         if type(message) is not dict or type(message.get("kind")) is not str:
             raise ValueError
     except (ValueError, RecursionError, struct.error):
-        raise ChannelClosed("it does not speak stagewise's protocol") from None
+        raise ChannelClosed(NOT_OUR_PROTOCOL) from None
     return {**message, "blob": bytes(data[end:])}
 
 

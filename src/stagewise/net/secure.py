@@ -7,7 +7,6 @@ them all; the session then runs from end to end.
 import contextlib
 import os
 import secrets
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from stagewise.net.channel import MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES, Channel,
 from stagewise.net.connection import ping_interval
 from stagewise.net.diagnosis import DialError
 from stagewise.net.session import CHUNK_BYTES, HEADER, Session
-from stagewise.net.tls import SERVER_NAME, Credentials
+from stagewise.net.tls import SERVER_NAME, Credentials, why_handshake_failed
 
 # gRPC reads these as it loads. Forked data loaders never use it, and refused handshakes are not news.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -45,6 +44,10 @@ _CAUSES = {
 
 def worker_name(rank: int) -> str:
     return f"worker-{rank}"
+
+
+def _limit(name: str) -> int:
+    return MAX_CONTROL_BYTES if name == CONTROL else MAX_MESSAGE_BYTES
 
 
 class Listener:
@@ -105,8 +108,7 @@ class Listener:
         with self._lock:
             self._sessions = {key: session for key, session in self._sessions.items() if not session.ended}
             if identity not in self._sessions and labels.get("new") == "yes":
-                limit = MAX_CONTROL_BYTES if self._name == CONTROL else MAX_MESSAGE_BYTES
-                self._sessions[identity] = Session(self._patience, float(labels["ping"]), limit)
+                self._sessions[identity] = Session(self._patience, float(labels["ping"]), _limit(self._name))
                 self._accept(self._sessions[identity])
             return self._sessions.get(identity)
 
@@ -155,7 +157,7 @@ def dial(
     threading.Thread(target=dialer.run, daemon=True).start()
     while not dialer.session.frames_heard:
         if dialer.session.ended:
-            raise DialError(dialer.cause or _inspect(address, port, credentials))
+            raise DialError(dialer.cause or why_handshake_failed(address, port, credentials))
         time.sleep(0.005)
     return dialer.session
 
@@ -164,8 +166,7 @@ class _Dialer:
     def __init__(
         self, address: str, port: int, credentials: Credentials, name: str, heartbeat: float, busy_peer: bool
     ) -> None:
-        limit = MAX_CONTROL_BYTES if name == CONTROL else MAX_MESSAGE_BYTES
-        self.session = Session(None if busy_peer else heartbeat, ping_interval(heartbeat), limit)
+        self.session = Session(None if busy_peer else heartbeat, ping_interval(heartbeat), _limit(name))
         self.cause: str | None = None
         self._endpoint, self._credentials, self._heartbeat = (address, port), credentials, heartbeat
         self._labels = {"to": name, "session": secrets.token_hex(16), "ping": str(ping_interval(heartbeat))}
@@ -204,23 +205,3 @@ class _Dialer:
         except DialError:
             return False
         return True
-
-
-def _inspect(address: str, port: int, credentials: Credentials) -> str:
-    """Why a handshake failed, going by the certificate that the other end shows."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
-    try:
-        with tcp.connect(address, port) as plain:
-            plain.settimeout(tcp.CONNECT_SECONDS)
-            with context.wrap_socket(plain) as wrapped:
-                certificate = wrapped.getpeercert(binary_form=True) or b""
-    except DialError as error:
-        return error.cause
-    except OSError:
-        return diagnosis.NOT_STAGEWISE
-    if f"{SERVER_NAME} authority".encode() not in certificate:
-        return diagnosis.NOT_STAGEWISE
-    return diagnosis.FILTERED if credentials.signed(certificate) else diagnosis.WRONG_KEY

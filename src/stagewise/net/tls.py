@@ -7,6 +7,7 @@ handshake succeeds exactly when both hold the key, and the key itself never trav
 import datetime
 import hashlib
 import hmac
+import ssl
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -14,7 +15,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
+from stagewise.net import diagnosis, tcp
+from stagewise.net.diagnosis import DialError
+
 SERVER_NAME = "stagewise"
+_AUTHORITY = f"{SERVER_NAME} authority"
 
 
 class Credentials:
@@ -24,7 +29,7 @@ class Credentials:
         digest = hmac.digest(key, b"stagewise certificate authority 1", hashlib.sha256)
         self._authority_key = ec.derive_private_key(1 + int.from_bytes(digest[:31], "big"), ec.SECP256R1())
         own_key = ec.generate_private_key(ec.SECP256R1())
-        self.authority = self._sign(f"{SERVER_NAME} authority", self._authority_key, is_authority=True)
+        self.authority = self._sign(_AUTHORITY, self._authority_key, is_authority=True)
         self.certificate = self._sign(SERVER_NAME, own_key, is_authority=False)
         self.private_key = own_key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
@@ -43,7 +48,7 @@ class Credentials:
         certificate = (
             x509.CertificateBuilder()
             .subject_name(x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]))
-            .issuer_name(x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"{SERVER_NAME} authority")]))
+            .issuer_name(x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, _AUTHORITY)]))
             .public_key(key.public_key())
             .serial_number(x509.random_serial_number())
             # Valid at any time: a wrong clock should not look like a wrong key.
@@ -54,3 +59,23 @@ class Credentials:
             .sign(self._authority_key, hashes.SHA256())
         )
         return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def why_handshake_failed(address: str, port: int, credentials: Credentials) -> str:
+    """Going by the certificate that the other end shows."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    try:
+        with tcp.connect(address, port) as plain:
+            plain.settimeout(tcp.CONNECT_SECONDS)
+            with context.wrap_socket(plain) as wrapped:
+                certificate = wrapped.getpeercert(binary_form=True) or b""
+    except DialError as error:
+        return error.cause
+    except OSError:
+        return diagnosis.NOT_STAGEWISE
+    if _AUTHORITY.encode() not in certificate:
+        return diagnosis.NOT_STAGEWISE
+    return diagnosis.FILTERED if credentials.signed(certificate) else diagnosis.WRONG_KEY

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-METRICS = "metrics.jsonl"
+from stagewise.storage.run_directory import METRICS
+
 _MOST_POINTS = 600
 
 

@@ -23,9 +23,9 @@ from stagewise.report.plan import layer_range
 from stagewise.report.result import RunResult
 from stagewise.report.sweep import SweepJob, shared_overrides
 from stagewise.report.usage import Usage
+from stagewise.storage.run_directory import PAGE
 from stagewise.version import VERSION
 
-PAGE = "report.html"
 _MOST_TIMELINE_ROWS = 64
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.storage.files import write_json
+from stagewise.storage.run_directory import SUMMARY
 
 FORMAT = 1
-SUMMARY = "summary.json"
 
 
 @dataclass

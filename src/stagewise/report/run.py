@@ -15,19 +15,20 @@ from stagewise.planning.planner import Planner
 from stagewise.report import terminal
 from stagewise.report.layout import Layout
 from stagewise.report.metrics import Digest, MetricsFile
-from stagewise.report.page import PAGE, RunPage
-from stagewise.report.result import SUMMARY, RunResult
+from stagewise.report.page import RunPage
+from stagewise.report.result import RunResult
 from stagewise.report.steps import TracedStep, TracedSteps
-from stagewise.report.trace import TRACE, write_trace
+from stagewise.report.trace import write_trace
 from stagewise.report.usage import Usage
 from stagewise.report.verdict import judge
 from stagewise.storage.files import write_json
+from stagewise.storage.run_directory import LOGS, PAGE, SUMMARY, TRACE, WORKERS
 
 
 class RunReport:
     def __init__(self, run_dir: Path, spec: Spec, command: Sequence[str]) -> None:
         self.run_dir = run_dir
-        self._logs = run_dir / "logs"
+        self._logs = run_dir / LOGS
         self._logs.mkdir(parents=True, exist_ok=True)
         (run_dir / SUMMARY).unlink(missing_ok=True)
         self.metrics = MetricsFile(run_dir)
@@ -75,7 +76,7 @@ class RunReport:
     def workers_joined(self, workers: list[dict[str, Any]]) -> None:
         self._traced.expect(len(workers))
         self._page.layout = self._page.layout and dataclasses.replace(self._page.layout, workers=workers)
-        write_json(self.run_dir / "workers.json", workers)
+        write_json(self.run_dir / WORKERS, workers)
 
     def training_began(self, total_steps: int | None) -> None:
         self._progress = self._progress or terminal.ProgressView(total_steps)

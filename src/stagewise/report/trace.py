@@ -8,8 +8,8 @@ from typing import Any
 from stagewise.planning.schedule import REDUCE, WAIT
 from stagewise.report.layout import Layout
 from stagewise.report.steps import Span, TracedStep
+from stagewise.storage.run_directory import TRACE
 
-TRACE = "trace.json"
 FORMAT = 1
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stagewise.errors import counted
 from stagewise.storage.files import csv_cell
+from stagewise.storage.run_directory import PREDICTIONS, PREDICTIONS_TABLE
 
 _PART_BYTES = 256 << 20
 _MOST_COLUMNS = 1000
@@ -24,7 +25,7 @@ class PredictionWriter:
     """
 
     def __init__(self, run_dir: Path, dataset: Any) -> None:
-        self._folder, self._table_path = run_dir / "predictions", run_dir / "predictions.csv"
+        self._folder, self._table_path = run_dir / PREDICTIONS, run_dir / PREDICTIONS_TABLE
         self._decode = getattr(dataset, "decode", _plain_columns)
         self._held: list[dict[str, Tensor]] = []
         self._held_bytes = self._parts = self._rows = self._samples = 0

@@ -13,7 +13,8 @@ from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
 from stagewise.model.blueprint import CPU, Blueprint, Target
 from stagewise.model.loss import Loss
-from stagewise.model.outline import counting_saved, stand_in
+from stagewise.model.meter import counting_saved
+from stagewise.model.outline import stand_in
 from stagewise.model.part import Part
 from stagewise.model.sources import open_blueprint
 from stagewise.planning.costs import Survey

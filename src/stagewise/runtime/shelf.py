@@ -10,6 +10,7 @@ from torch import Tensor
 from stagewise.errors import StagewiseError
 from stagewise.runtime.control import Control
 from stagewise.storage.checkpoints import CheckpointFolder
+from stagewise.storage.run_directory import CHECKPOINTS
 from stagewise.storage.tensor_files import CHUNK_BYTES, Stored, read_bytes
 
 _DTYPES = {
@@ -46,7 +47,7 @@ class Shelf:
     def __init__(self, control: Control, stored: dict[str, list[Any]], run_dir: str | None) -> None:
         self.stored = {name: Stored(*entry) for name, entry in stored.items()}
         self._control = control
-        self._folder = CheckpointFolder(Path(run_dir, "checkpoints")) if run_dir else None
+        self._folder = CheckpointFolder(Path(run_dir, CHECKPOINTS)) if run_dir else None
 
     def read(self, name: str) -> Tensor | None:
         if name not in self.stored:

@@ -24,12 +24,13 @@ from stagewise.model.sources import open_blueprint
 from stagewise.runtime.datasets import Datasets
 from stagewise.runtime.shelf import read_stored
 from stagewise.storage.checkpoints import find_checkpoint
+from stagewise.storage.run_directory import FINAL_WEIGHTS
 from stagewise.storage.tensor_files import Stored
 from stagewise.storage.weights import DESCRIPTION, Weights, fit_weights, open_weights
 
 
 def load_unsplit(path: Path) -> nn.Module:
-    if (path / DESCRIPTION).exists() or (path / "weights" / DESCRIPTION).exists():
+    if (path / DESCRIPTION).exists() or (path / FINAL_WEIGHTS / DESCRIPTION).exists():
         weights = open_weights(str(path), "run_dir")
     else:
         weights = Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))

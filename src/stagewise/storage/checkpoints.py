@@ -15,6 +15,7 @@ from typing import Any
 
 from stagewise.errors import StagewiseError
 from stagewise.storage.files import sync_directory, write_json
+from stagewise.storage.run_directory import CHECKPOINTS
 from stagewise.version import VERSION
 
 FORMAT = 1
@@ -133,7 +134,7 @@ def find_checkpoint(given: str, warn: Callable[[str], None], key: str = "trainer
         earlier = [other for other in CheckpointFolder(path.parent).newest_first() if other.name < path.name]
         paths = [path, *(earlier if _NAME.fullmatch(path.name) else [])]
     else:
-        paths = CheckpointFolder(path / "checkpoints").newest_first() or CheckpointFolder(path).newest_first()
+        paths = CheckpointFolder(path / CHECKPOINTS).newest_first() or CheckpointFolder(path).newest_first()
     if checkpoint := newest_sound(paths, warn):
         return checkpoint
     raise StagewiseError(

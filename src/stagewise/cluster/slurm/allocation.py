@@ -12,8 +12,9 @@ from stagewise.cluster.slurm.frozen import RESTARTS_VARIABLE, STOP_FILE, freeze
 from stagewise.cluster.slurm.script import split_flags
 from stagewise.errors import StagewiseError
 from stagewise.report import terminal
-from stagewise.report.result import SUMMARY, RunResult
+from stagewise.report.result import RunResult
 from stagewise.signals import on_stop_signal
+from stagewise.storage.run_directory import SUMMARY, WORKERS
 
 _PR_SET_PDEATHSIG = 1
 
@@ -23,7 +24,7 @@ def run(job: Job) -> RunResult:
     restarts, allowed = 0, job.spec.trainer.max_restarts
     while True:
         (job.run_dir / SUMMARY).unlink(missing_ok=True)
-        (job.run_dir / "workers.json").unlink(missing_ok=True)
+        (job.run_dir / WORKERS).unlink(missing_ok=True)
         code, signals = _run_step(job, command, restarts)
         result = RunResult.read(job.run_dir)
         if result and not result.host_lost:
@@ -31,7 +32,7 @@ def run(job: Job) -> RunResult:
         if signals:
             return RunResult(job.run_dir, "interrupted", signal=signals[0])
         restarts = result.restarts if result else restarts
-        if restarts < allowed and (job.run_dir / "workers.json").exists():
+        if restarts < allowed and (job.run_dir / WORKERS).exists():
             restarts += 1
             terminal.warn(f"A task died. Restarting all of them ({restarts} of trainer.max_restarts={allowed}).")
         elif result:

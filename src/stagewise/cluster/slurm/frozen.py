@@ -10,6 +10,7 @@ from stagewise.config.schema import Spec
 from stagewise.config.typed import convert
 from stagewise.errors import StagewiseError
 from stagewise.storage.files import write_json
+from stagewise.storage.run_directory import LOGS
 from stagewise.version import VERSION
 
 STOP_FILE = ".stop-requested"  # the user wants this run to end, not to be requeued
@@ -19,7 +20,7 @@ RESTARTS_VARIABLE = "STAGEWISE_RESTARTS"
 def freeze(job: Job) -> list[str]:
     """Returns the command that carries the job out."""
     job.set_earlier_run_aside()
-    (job.run_dir / "logs").mkdir(parents=True, exist_ok=True)
+    (job.run_dir / LOGS).mkdir(parents=True, exist_ok=True)
     (job.run_dir / STOP_FILE).unlink(missing_ok=True)
     spec = job.spec.plain()
     spec["topology"]["dry_run"] = False

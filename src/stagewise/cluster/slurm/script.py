@@ -5,8 +5,9 @@ from pathlib import Path
 
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
+from stagewise.storage.run_directory import LOGS
 
-OUTPUT = Path("logs", "slurm.out")
+OUTPUT = Path(LOGS, "slurm.out")
 
 
 def batch_script(spec: Spec, run_dir: Path, command: list[str]) -> str:

@@ -13,9 +13,10 @@ from stagewise.cluster.slurm.script import OUTPUT, batch_script, split_flags
 from stagewise.config.instantiate import check_imports
 from stagewise.errors import StagewiseError
 from stagewise.report import terminal
-from stagewise.report.result import SUMMARY, RunResult
+from stagewise.report.result import RunResult
 from stagewise.report.run import record_unattended, shown_path
 from stagewise.signals import on_stop_signal
+from stagewise.storage.run_directory import SUMMARY
 
 JOB_ID_FILE = "slurm-job-id"
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "ENDED"}

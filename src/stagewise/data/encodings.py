@@ -1,0 +1,55 @@
+"""Opens a text file in whichever encoding it was saved."""
+
+import codecs
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from stagewise.errors import StagewiseError
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SAMPLE_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def open_text(file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
+    """Every kind of line end reads as a newline. `advice` is for a file that is no text at all."""
+    try:
+        encoding = str(encoding or _detect_encoding(file))
+        if codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"
+        stream = file.open(encoding=encoding)
+    except LookupError:
+        raise StagewiseError(f"data.encoding={encoding} is unknown. Give one such as utf-8 or cp1252.") from None
+    except OSError as error:
+        raise StagewiseError(f"{file} cannot be read: {error.strerror}.") from None
+    with file.open(encoding=encoding, errors="replace") as lenient, stream:
+        try:
+            if "\0" in lenient.read(4096):
+                raise StagewiseError(
+                    f"{file} is not text. {advice} For UTF-16 with no byte-order mark, add data.encoding=utf-16-le."
+                )
+            yield stream
+        except UnicodeDecodeError:
+            lenient.seek(0)
+            line = next((number for number, text in enumerate(lenient, 1) if "\ufffd" in text), 1)
+            raise StagewiseError(
+                f"{file}, line {line}: this is not {encoding.removesuffix('-sig')} text. "
+                "Save the file as UTF-8, or name its encoding, as data.encoding=cp1252."
+            ) from None
+        except UnicodeError as error:
+            raise StagewiseError(f"{file} is not {encoding} text: {error}. Change data.encoding.") from None
+
+
+def _detect_encoding(file: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    with file.open("rb") as stream:
+        sample = stream.read(_SAMPLE_BYTES)
+    if len(sample) == _SAMPLE_BYTES and b"\0" not in sample:
+        sample = sample.rstrip(bytes(range(128, 256)))  # half a character would rule UTF-8 out
+    # Data is not prose, so how odd it looks must not count: the first encoding that fits is taken.
+    matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    fitting = {name for match in matches for name in match.could_be_from_charset}
+    return next((name for name in _ENCODINGS if name in fitting), "utf_8")

@@ -1,0 +1,33 @@
+"""Keeps what was read on disk rather than in memory."""
+
+import mmap
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from stagewise.data.samples import Array
+from stagewise.errors import StagewiseError
+
+
+def spool(write: Callable[[IO[bytes]], object]) -> Any:
+    """What `write` puts in a nameless temporary file, as a mapped, read-only buffer."""
+    try:
+        with tempfile.TemporaryFile() as stream:
+            write(stream)
+            stream.flush()
+            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.tell() else b""
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        raise StagewiseError(
+            f"the data cannot be unpacked into {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with room for it."
+        ) from None
+
+
+def spool_array(pieces: Iterable[Array], dtype: DTypeLike) -> Array:
+    """The pieces, end to end, as one flat mapped array."""
+    return np.frombuffer(spool(lambda out: out.writelines(part.astype(dtype).tobytes() for part in pieces)), dtype)

@@ -1,0 +1,86 @@
+"""Watches a layer run: the work that it does, what it keeps for backward, and whether raw input gets through it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import flop_registry
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from stagewise.model.outline import outline_of
+from stagewise.planning.costs import FLOPS_PER_ELEMENT, ValueSurvey
+from stagewise.tree import describe, tensors_in
+
+_JOINING = {"cat", "stack", "copy_", "slice_scatter", "select_scatter", "where"}
+_SHAPE_ONLY = {"ones_like", "zeros_like", "empty_like", "full_like", "new_ones", "new_zeros", "new_empty", "new_full"}
+
+
+class Meter(TorchDispatchMode):
+    """Counts work, and follows which tensors are raw input (True) and which a parameter has shaped (False)."""
+
+    def __init__(self, keep_text: bool) -> None:
+        super().__init__()
+        self._keep_text = keep_text
+        self.work = 0.0
+        self._raw = WeakTensorKeyDictionary()
+
+    def mark(self, value: Any, raw: bool) -> None:
+        for tensor in tensors_in(value):
+            self._raw[tensor] = raw
+
+    def moved(self, value: Any, device: str) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            twin = torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
+            twin = twin.requires_grad_(tensor.requires_grad).clone()
+            if tensor in self._raw:
+                self._raw[twin] = self._raw[tensor]
+            return twin
+
+        return tree_map_only(Tensor, move, value)
+
+    def describe(self, value: Any) -> ValueSurvey:
+        tensors = tensors_in(value)
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        return ValueSurvey(
+            shapes=describe(value),
+            elements=sum(tensor.numel() for tensor in floats),
+            float_bytes=sum(tensor.nbytes for tensor in floats),
+            other_bytes=sum(tensor.nbytes for tensor in tensors if not tensor.is_floating_point()),
+            gradient_bytes=sum(tensor.nbytes for tensor in floats if tensor.requires_grad),
+            raw=any(self._raw.get(tensor, False) for tensor in tensors),
+            outline=outline_of(value, self._keep_text),
+        )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operation = func.overloadpacket
+        if operation in flop_registry:
+            self.work += flop_registry[operation](*args, **(kwargs or {}), out_val=result)
+        if not func.is_view:
+            self.work += FLOPS_PER_ELEMENT * sum(tensor.numel() for tensor in tensors_in(result))
+        marks = {self._raw[tensor] for tensor in tensors_in([args, kwargs]) if tensor in self._raw}
+        if marks and operation.__name__ not in _SHAPE_ONLY:
+            raw = any(marks) if operation.__name__ in _JOINING else all(marks)
+            self.mark(result, raw)
+            if raw and operation.__name__ == "copy_" and args[0]._base is not None:
+                self.mark(args[0]._base, raw)
+        return result
+
+
+@contextlib.contextmanager
+def counting_saved(module: nn.Module) -> Iterator[dict[int, int]]:
+    """Gives the bytes of each storage that autograd keeps for the backward pass, but for the module's own."""
+    own = {id(tensor.untyped_storage()) for tensor in (*module.parameters(), *module.buffers())}
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and id(storage := tensor.untyped_storage()) not in own:
+            saved[id(storage)] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        yield saved

@@ -1,0 +1,22 @@
+"""Reads what torch records about an operation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx, nn
+
+
+def named_arguments(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of them, with defaults for those that the call leaves out."""
+    named = {each.name: each.default_value for each in operation._schema.arguments}
+    return {**named, **dict(zip(named, args, strict=False)), **kwargs}
+
+
+def written_names(operation: Any) -> list[str]:
+    """Of the arguments that it changes in place."""
+    return [each.name for each in operation._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def inner_graphs(node: fx.Node, root: nn.Module) -> list[Any]:
+    """The branches of torch.cond, or the block under no_grad or autocast, that the node runs."""
+    return [getattr(root, str(each.target)) for each in node.all_input_nodes if each.op == "get_attr"]
