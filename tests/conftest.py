@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 import sys
 
@@ -18,12 +19,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and workers with two threads would spin on them
 
 # `make test-long` runs these, so that `make test` stays under ten minutes on two cores. CI runs both.
 LONG = re.compile(
     "|".join(
         [
             r"test_a_pages_examples|elsewhere\[git|where_torch_has_no_rpc|test_the_csv_example|a_step_of_70_seconds",
+            r"a_benchmark_still_runs|the_simulated_table|the_manual_from_a_new_vm|elsewhere\[editable",
             r"test_awkward_cases\[.*-(gpipe|interleaved|1f1b)\]|partition_and_schedule\[8way-(?!zero)",
             r"bout_of_chaos|command_that_resumes\[15|compiled_stages|a_million_steps|test_optuna|fp16_with_replicas",
             r"a_real_model_from_the_hub|tiny_models_match_plain_pytorch|test_24_workers|two_by_two.*gloo",

@@ -6,8 +6,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -17,7 +15,7 @@ import stagewise
 from stagewise import StagewiseError
 
 from support.background import Background
-from support.runs import TRAIN, arguments, compose, dataset, gated, losses, metrics, read_json, small_data, weights
+from support.runs import BIN, TRAIN, arguments, compose, dataset, gated, losses, metrics, read_json, small_data, weights
 
 WITH_VAL = small_data(val=dataset("vectors", seed=1))
 
@@ -113,7 +111,7 @@ def test_tab_completion_in_bash(tmp_path, typed, offered):
     arguments(tmp_path)
     shutil.copy(TRAIN[1], tmp_path)
     script = f"""
-        PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH
+        PATH={shlex.quote(str(BIN))}:$PATH
         eval "$({"python train.py" if "python" in typed else "stagewise"} -sc install=bash)"
         COMP_LINE={shlex.quote(typed)}; COMP_POINT=${{#COMP_LINE}}; COMP_WORDS=($COMP_LINE)
         COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))

@@ -1,7 +1,9 @@
 """topology=cloud: a laptop behind a home router, and a VM of which one port is open."""
 
 import getpass
+import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -20,6 +22,7 @@ from support.hosts import raised
 from support.needs import need_programs
 from support.oracle import assert_same_run
 from support.runs import (
+    BIN,
     ROOT,
     TRAIN,
     arguments,
@@ -27,6 +30,7 @@ from support.runs import (
     dataset,
     gated,
     layer,
+    losses,
     read_json,
     small_data,
     small_model,
@@ -52,6 +56,18 @@ class Cloud:
         server = self._start(*words, directory=self.directory / "vm", environment=environment)
         wait_until(lambda: "topology=cloud" in server.out or server.process.poll() is not None)
         return server
+
+    def open_ssh(self):
+        """Starts sshd on the VM, where scp finds the VM's directory. Returns the options for a client."""
+        need_programs("ssh", "scp", "sshd", "ssh-keygen")
+        identity = self.directory / "identity"
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", identity], check=True)
+        self.hosts.shell("vm", "mkdir -p /run/sshd")
+        settings = [f"-oAuthorizedKeysFile={identity}.pub", "-oStrictModes=no", "-oPidFile=none", "-oUsePAM=yes"]
+        settings.append(f"-oSubsystem=sftp internal-sftp -d {self.directory / 'vm'}")
+        self._start(*self.hosts.on("vm", shutil.which("sshd"), "-D", "-f", "/dev/null", "-h", identity, *settings))
+        wait_until(lambda: 22 in dict(map(reversed, self.hosts.listening("vm"))))
+        return ["-F/dev/null", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", f"-i{identity}"]
 
     def train(self, *overrides, flags=(), **described):
         cloud = ["topology=cloud", f"topology.hosts=[{VM}]", f"topology.key_file={self.key}"]
@@ -211,16 +227,9 @@ def test_the_vm_frees_its_workers_when_the_laptop_is_gone(cloud, tmp_path):
 
 
 def test_two_servers_one_of_them_through_ssh(cloud, start, tmp_path, reference):
-    need_programs("ssh", "sshd", "ssh-keygen")
-    identity = tmp_path / "identity"
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", identity], check=True)
-    cloud.hosts.shell("vm", "mkdir -p /run/sshd")
-    settings = [f"-oAuthorizedKeysFile={identity}.pub", "-oStrictModes=no", "-oPidFile=none", "-oUsePAM=yes"]
-    start(*cloud.hosts.on("vm", shutil.which("sshd"), "-D", "-f", "/dev/null", "-h", identity, *settings))
+    trust = cloud.open_ssh()
     cloud.serve("interface=loopback", "topology.port=6000")
     cloud.serve("topology.port=50052")
-    wait_until(lambda: 22 in dict(map(reversed, cloud.hosts.listening("vm"))))
-    trust = ["-F/dev/null", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-i", identity]
     start(*cloud.hosts.on("laptop", "ssh", *trust, "-N", "-L", "50051:localhost:6000", f"{getpass.getuser()}@{VM}"))
     wait_until(lambda: cloud.hosts.listening("laptop"))
     hosts = [f"topology.hosts=[localhost,{VM}:50052]", "topology.peer_addresses=[localhost:6000,10.88.0.2:50052]"]
@@ -229,6 +238,25 @@ def test_two_servers_one_of_them_through_ssh(cloud, start, tmp_path, reference):
         f"{VM}:50052"
     ]
     assert_same_run(cloud.run_dir, reference())
+
+
+def test_the_manual_from_a_new_vm_to_a_trained_model(cloud, start, tmp_path):
+    page = (ROOT / "docs" / "cloud.md").read_text().replace("USER", getpass.getuser()).replace("ADDRESS", VM)
+    on_vm, on_laptop = re.findall(r"(?s)```bash\n(.*?)```", page)[:2]
+    shutil.copy(TRAIN[1], cloud.home)
+
+    def shell(host, lines):
+        core = sorted(os.sched_getaffinity(0))[0 if host == "vm" else -1]  # or each would take all of this machine's
+        words = cloud.hosts.on(host, "taskset", "-c", core, "bash", "-ec", lines)
+        environment = {"HOME": str(tmp_path / host), "PATH": f"{BIN}:{os.environ['PATH']}"}
+        return start(*words, directory=tmp_path / host, environment=environment)
+
+    server = shell("vm", on_vm.replace("make setup && source .venv/bin/activate", ""))  # these tests run in it
+    trusting = f'scp() {{ command scp {shlex.join(cloud.open_ssh())} "$@"; }}\n'
+    wait_until(lambda: "topology=cloud" in server.out)
+    shell("laptop", trusting + on_laptop).finish()
+    (run_dir,) = cloud.home.glob("outputs/*/*")
+    assert read_json(run_dir, "workers.json")[1]["host"] == VM and losses(run_dir)[-1] < 0.6 * losses(run_dir)[0]
 
 
 def dial_nobody(tmp_path, config):

@@ -97,7 +97,7 @@ def test_gloo_works_where_torch_has_no_rpc(tmp_path, start):
     assert len(losses(tmp_path / "out" / "1")) == 20
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "editable"])
 def test_the_installed_command_trains_an_own_model_elsewhere(tmp_path, start, source):
     copy, venv, project = tmp_path / "copy", tmp_path / "venv", tmp_path / "project"
     for name in ("src", "conf"):
@@ -111,13 +111,20 @@ def test_the_installed_command_trains_an_own_model_elsewhere(tmp_path, start, so
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     if source == "wheel":
         subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, copy], check=True)
-        package = next(tmp_path.glob("stagewise-*.whl"))
-    else:
+        package = [next(tmp_path.glob("stagewise-*.whl"))]
+    elif source == "git":
         commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm copy"
         subprocess.run(commit, shell=True, cwd=copy, check=True)
-        package = f"git+file://{copy}"
-    subprocess.run([*pip, "install", *offline, "--ignore-installed", package], check=True)
-    shutil.rmtree(copy)
+        package = [f"git+file://{copy}"]
+    else:
+        package = ["-e", ".[hf]"]
+    installing = [*pip, "install", *offline, "--ignore-installed", *package]
+    assert (
+        "does not provide"
+        not in subprocess.run(installing, cwd=copy, check=True, stderr=subprocess.PIPE, text=True).stderr
+    )
+    if source != "editable":
+        shutil.rmtree(copy)
 
     project.mkdir()
     shutil.copy(ROOT / "tests" / "support" / "datasets.py", project / "mylib.py")
@@ -126,4 +133,5 @@ def test_the_installed_command_trains_an_own_model_elsewhere(tmp_path, start, so
     run = start(venv / "bin" / "stagewise", *words, directory=project, environment={"PYTHONPATH": ""}).finish()
     assert run.err == ""
     assert len(losses(next(project.glob("outputs/*/*")))) == 5
-    assert list(project.glob("outputs/*/*/report.html")) and list(venv.glob("lib/*/site-packages/stagewise/py.typed"))
+    assert list(project.glob("outputs/*/*/report.html"))
+    assert source == "editable" or list(venv.glob("lib/*/site-packages/stagewise/py.typed"))

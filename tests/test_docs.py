@@ -1,10 +1,12 @@
 """The local commands and examples of the README and the docs run as written, and the reference is whole."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
@@ -14,23 +16,26 @@ from stagewise.cli import main
 from support.config_reference import reference, schema_types
 from support.data_files import write
 from support.needs import downloaded, need
-from support.runs import ROOT
+from support.runs import BIN, ROOT, wait_until
 
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 ELSEWHERE = re.compile(r"topology=(slurm|manual|cloud)|action=serve|-sc install")  # tests of their own run these
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+TAKES_MINUTES = re.compile(r"experiment=fashion_mnist|model=huggingface")
 
 
 def examples(text):
     """In order: ("file", text) for a block that begins with its name, ("python", text) and ("command", words)."""
-    for language, block, inline in re.findall(r"(?s)```(\w+)\n(.*?)```|`(python train\.py [^`]*)`", text):
+    for language, block, inline in re.findall(
+        r"(?s)```(\w+)\n(.*?)```|`((?:python train\.py|tensorboard) [^`]*)`", text
+    ):
         if re.match(r"# \S+\.(py|yaml)\n", block):
             yield "file", block
         elif language == "python":
             yield "python", block
         for line in block.splitlines() if language == "bash" else [inline]:
-            if line.strip().startswith("python train.py") and not ELSEWHERE.search(line):
-                yield "command", shlex.split(line, comments=True)[1:]
+            if line.strip().startswith(("python train.py", "tensorboard")) and not ELSEWHERE.search(line):
+                yield "command", shlex.split(line, comments=True)
 
 
 def write_example(directory, block):
@@ -52,22 +57,64 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", sorted(page for page, text in PAGES.items() if any(examples(text))))
-def test_a_pages_examples(project, monkeypatch, page):
-    """In this process, which spares each command the import of torch. A run of no stated length gets two steps."""
+def test_a_pages_examples(project, monkeypatch, start, page):
     for kind, example in examples(PAGES[page]):
         if kind == "file":
             write_example(project, example)
         elif kind == "python":
             exec(example, {})
+        elif example[0] == "tensorboard":
+            assert {"loss", "val_loss"} <= served_curves(start(BIN / example[0], *example[1:]))
         else:
-            line = " ".join(example)
-            need(FASHION_MNIST not in line or os.path.isdir(FASHION_MNIST), "needs Debian's dataset-fashion-mnist")
-            if hub_name := re.search(r"model\.name=(\S+)", line):
-                downloaded(hub_name[1])
-            monkeypatch.setattr(sys, "argv", example + ["trainer.steps=2"] * ("trainer.steps" not in line))
-            with pytest.raises(SystemExit) as ending:
-                main()
-            assert ending.value.code == 0, line
+            run_train_py(monkeypatch, example[1:])
+
+
+def run_train_py(monkeypatch, words):
+    """In this process, which spares each command the import of torch."""
+    line = " ".join(words)
+    need(FASHION_MNIST not in line or os.path.isdir(FASHION_MNIST), "needs Debian's dataset-fashion-mnist")
+    if hub_name := re.search(r"model\.name=(\S+)", line):
+        downloaded(hub_name[1])
+    monkeypatch.setattr(sys, "argv", [*words, "trainer.steps=2"] if TAKES_MINUTES.search(line) else words)
+    with pytest.raises(SystemExit) as ending:
+        main()
+    assert ending.value.code == 0, line
+
+
+def served_curves(tensorboard):
+    address = r"http://localhost:\d+/"
+    wait_until(lambda: re.search(address, tensorboard.err) or tensorboard.process.poll() is not None)
+    assert tensorboard.process.poll() is None, tensorboard
+    url = re.search(address, tensorboard.err)[0] + "data/plugin/scalars/tags"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def curves():
+        with direct.open(url) as answer:
+            return {name for run in json.load(answer).values() for name in run}
+
+    wait_until(lambda: "val_loss" in curves(), what="TensorBoard to read the run")
+    return curves()
+
+
+def benchmark(start, name, *arguments):
+    return start(sys.executable, ROOT / "benchmarks" / f"{name}.py", *arguments).finish(seconds=600).out
+
+
+def test_the_simulated_table_is_what_its_benchmark_prints(start):
+    table = "\n".join(line for line in benchmark(start, "scaling").splitlines() if line.startswith("|"))
+    assert "| 256 |" in table and table in PAGES["docs/performance.md"]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("sweep_start", "it begins after"),
+        ("throughput --rounds 1 mlp", "| RPC with distributed autograd |"),
+    ],
+)
+def test_a_benchmark_still_runs(start, command, words):
+    """Its figures are not judged."""
+    assert words in benchmark(start, *command.split())
 
 
 def test_links_lead_somewhere():

@@ -16,6 +16,7 @@ from torch import nn
 import stagewise
 
 ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 ENVIRONMENT = {"PYTHONPATH": str(ROOT / "tests")}
 
