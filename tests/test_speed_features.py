@@ -9,8 +9,10 @@ from torch import nn
 import stagewise
 from stagewise import StagewiseError
 from stagewise.model.meter import counting_saved
+from stagewise.planning.simulation import Times
 from stagewise.runtime.deferral import Deferral
 from stagewise.runtime.interception import Interception
+from stagewise.runtime.profiling import typical_times
 from stagewise.runtime.recompute import call_recomputing
 
 from support.cases import SENTENCES, wide_model
@@ -145,3 +147,9 @@ def test_plan_lists_where_an_existing_module_can_be_cut(tmp_path, capfd):
     model = {"module": {"_target_": "torch.nn.Sequential", "_args_": children}}
     stagewise.train(compose(tmp_path, "action=plan", model=model), tmp_path / "run")
     assert re.search(r"can be cut before: .*2, 3", capfd.readouterr().out)
+
+
+def test_measuring_counts_interruptions_that_hit_each_part_rarely():
+    """Every round loses 4 ms to another process, each in another part; one also meets a long stall."""
+    rounds = [Times(5, 1, 1, 1), Times(1, 5, 1, 1), Times(1, 1, 5, 1), Times(1, 1, 1, 5), Times(50, 50, 50, 50)]
+    assert typical_times(rounds) == pytest.approx([2, 2, 2, 2])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,8 @@ from stagewise.tree import flatten, tensors_in
 
 _MOST_MICROBATCHES = 8
 _ROUNDS = 3  # after one that warms up
+# A machine's speed wavers from second to second, so a small model is gone through several times.
+_MOST_PASSES, _ENOUGH_SECONDS = 8, 5.0
 
 
 def profile_layers(
@@ -37,18 +40,40 @@ def profile_layers(
 ) -> list[dict[str, Any] | None]:
     """None for a layer that cannot be tried here. The run itself starts in fresh processes afterwards."""
     blueprint = open_blueprint(spec.model, spec.seed)
-    profiles = []
-    for layer in survey.graph:
-        profile = None
-        outlines = [survey.values[name].outline if name in survey.values else None for name in layer.inputs]
-        if None not in outlines:
+    inputs_known = [
+        layer
+        for layer in survey.graph
+        if all(name in survey.values and survey.values[name].outline is not None for name in layer.inputs)
+    ]
+    rounds: dict[Layer, list[Times]] = {layer: [] for layer in inputs_known}
+    saved: dict[Layer, int] = {}
+    enough = time.monotonic() + _ENOUGH_SECONDS
+    for _ in range(_MOST_PASSES):
+        for layer in list(rounds):
             try:
-                profile = _Trial(spec, survey, plan, blueprint, layer, device).measure()
+                saved[layer], times = _Trial(spec, survey, plan, blueprint, layer, device).measure()
+                rounds[layer] += times
             except StagewiseError as error:
                 print(f"layer '{layer.name}' was not measured: {error}")
-        profiles.append(profile)
-        tick()
-    return profiles
+                del rounds[layer]
+            tick()
+        if time.monotonic() > enough:
+            break
+    return [
+        {"times": typical_times(rounds[layer]), "saved": saved[layer]} if layer in rounds else None
+        for layer in survey.graph
+    ]
+
+
+def typical_times(rounds: list[Times]) -> list[float]:
+    """The median round, shared out as the sums are.
+
+    On a shared core a short part is interrupted in few rounds, so its own median would leave the interruptions out.
+    """
+    rows = [dataclasses.astuple(times) for times in rounds]
+    sums = [sum(column) for column in zip(*rows, strict=True)]
+    scale = statistics.median(map(sum, rows)) / (sum(sums) or 1)
+    return [part * scale for part in sums]
 
 
 class _Trial:
@@ -64,14 +89,11 @@ class _Trial:
         self._loss = Loss(spec.model, device) if layer == survey.graph[-1] and survey.labels.outline else None
         self._target = all_to_device(stand_in(survey.labels.outline), device) if self._loss else None
 
-    def measure(self) -> dict[str, Any]:
+    def measure(self) -> tuple[int, list[Times]]:
+        """The bytes that it keeps for the backward pass, and the times of each round."""
         with counting_saved(self._part.layers[self._layer.name].module) as saved:
             self._forward(self._inputs())
-        rounds = [dataclasses.astuple(self._step()) for _ in range(1 + _ROUNDS)][1:]
-        return {
-            "times": [statistics.median(column) for column in zip(*rounds, strict=True)],
-            "saved": sum(saved.values()),
-        }
+        return sum(saved.values()), [self._step() for _ in range(1 + _ROUNDS)][1:]
 
     def _inputs(self) -> dict[str, Any]:
         values = {name: stand_in(self._survey.values[name].outline) for name in self._layer.inputs}
