@@ -1,6 +1,7 @@
 """The type of every config key. Defaults and meanings are in conf/config.yaml and the groups' options."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -55,8 +56,27 @@ class DataSpec:
     collate: Node | None
 
 
+class Placement(ABC):
+    """Stages on workers, and replicas of all that."""
+
+    replicas: int
+
+    @property
+    @abstractmethod
+    def stage_workers(self) -> tuple[int, ...]:
+        """In replica 0."""
+
+    @property
+    def replica_size(self) -> int:
+        return max(self.stage_workers) + 1
+
+    @property
+    def workers(self) -> int:
+        return self.replica_size * self.replicas
+
+
 @dataclass(frozen=True)
-class PartitionSpec:
+class PartitionSpec(Placement):
     stages: Annotated[int, Bounds(1, 4096)]
     cuts: tuple[str, ...]
     placement: tuple[Index, ...] | Literal["ushape"] | None
@@ -76,14 +96,6 @@ class PartitionSpec:
         if self.placement == "ushape":
             return (*range(self.stage_count - 1), 0)
         return self.placement
-
-    @property
-    def replica_size(self) -> int:
-        return max(self.stage_workers) + 1
-
-    @property
-    def workers(self) -> int:
-        return self.replica_size * self.replicas
 
 
 @dataclass(frozen=True)

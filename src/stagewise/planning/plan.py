@@ -3,6 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
+from stagewise.config.schema import Placement
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -38,7 +40,7 @@ class Tie:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Placement):
     """Stages and ties name the workers of replica 0. The other replicas follow, each with as many workers."""
 
     stages: tuple[StagePlan, ...]
@@ -52,14 +54,6 @@ class Plan:
     @property
     def stage_workers(self) -> tuple[int, ...]:
         return tuple(stage.worker for stage in self.stages)
-
-    @property
-    def replica_size(self) -> int:
-        return max(self.stage_workers) + 1
-
-    @property
-    def workers(self) -> int:
-        return self.replica_size * self.replicas
 
     @property
     def loss_worker(self) -> int:
