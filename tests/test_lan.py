@@ -72,7 +72,7 @@ def test_replicas_on_hosts_with_clocks_of_their_own(lan, manual, run_dir, refere
     assert [rank.finish().err for rank in ranks] == ["", ""]
     assert_same_run(run_dir, reference())
     spans = [event for event in read_json(run_dir, "trace.json")["traceEvents"] if event["ph"] == "X"]
-    first, second = ([span["ts"] for span in spans if span["pid"] == pid] for pid in (1, 2))
+    first, second = ([span["ts"] for span in spans if span["tid"] == tid] for tid in (1, 2))
     assert min(first) < min(second) < max(first)
 
 

@@ -153,13 +153,17 @@ def test_the_trace(reference, tmp_path):
     stagewise.train(compose(tmp_path, "partition.replicas=2"), tmp_path / "run")
     events = json.loads((tmp_path / "run" / "trace.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
-    assert len([event for event in events if event["ph"] == "M"]) == 4
+    tracks = [event["args"]["name"] for event in events if event["name"] == "thread_name"]
+    assert [name.partition(" on ")[0] for name in tracks] == [f"worker {rank}" for rank in range(4)]
+    assert len({span["pid"] for span in spans}) == 1  # or Perfetto would shuffle them
+    sent, arrived = ([event["id2"]["local"] for event in events if event["ph"] == phase] for phase in "be")
+    assert sent == arrived and len(set(sent)) == len(sent) > 0
     assert {span["args"]["step"] for span in spans} == {9, 10, 11, 12, 17, 18, 19, 20}
     assert {span["cat"] for span in spans} >= {"forward", "backward", "update", "data", "wait", "reduce"}
-    for pid in range(1, 5):
-        own = [span for span in spans if span["pid"] == pid]
+    for tid in range(1, 5):
+        own = [span for span in spans if span["tid"] == tid]
         assert all(one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(own))
-    forwards = {(span["pid"], span["name"]): span["ts"] for span in spans[::-1] if span["args"]["step"] == 17}
+    forwards = {(span["tid"], span["name"]): span["ts"] for span in spans[::-1] if span["args"]["step"] == 17}
     assert forwards[1, "forward 0"] < forwards[2, "forward 0"] < forwards[1, "backward 0"]
     assert forwards[1, "data"] < forwards[3, "forward 2"] < forwards[4, "forward 2"]
     untraced = reference("trainer.trace_every=0")

@@ -11,6 +11,8 @@ from stagewise.report.steps import Span, TracedStep
 from stagewise.storage.run_directory import TRACE
 
 FORMAT = 1
+# Workers are the threads of one process: Perfetto keeps threads in order, but sorts processes by their size.
+_WORKERS, _MESSAGES = 1, 1_000_000
 
 
 def write_trace(run_dir: Path, steps: list[TracedStep], layout: Layout) -> None:
@@ -20,9 +22,11 @@ def write_trace(run_dir: Path, steps: list[TracedStep], layout: Layout) -> None:
 
 
 def _names(layout: Layout) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "pid": _WORKERS, "args": {"name": "workers"}}
+    yield {"ph": "M", "name": "process_name", "pid": _MESSAGES, "args": {"name": "messages"}}
     for rank in range(len(layout.workers)):
         name = f"worker {rank} on {layout.host_of(rank)} ({layout.devices_of(rank)})"
-        yield {"ph": "M", "name": "process_name", **_track(rank), "args": {"name": name}}
+        yield {"ph": "M", "name": "thread_name", **_track(rank), "args": {"name": name}}
 
 
 def _events(step: TracedStep, origin: float) -> Iterator[dict[str, Any]]:
@@ -36,13 +40,14 @@ def _events(step: TracedStep, origin: float) -> Iterator[dict[str, Any]]:
             args = {"step": step.number, **details}
             yield {"ph": "X", "name": name, "cat": span.kind, **_track(rank), **timing, "args": args}
     for sender, receiver, key, _, left, arrived in step.transfers():
-        message = {"name": f"from worker {sender}", "cat": "message", "id": f"{sender}/{receiver}/{key}"}
-        yield {"ph": "b", **message, **_track(receiver), "ts": at(left), "args": {"step": step.number, "key": key}}
-        yield {"ph": "e", **message, **_track(receiver), "ts": at(arrived)}
+        identity = {"local": f"{sender}/{receiver}/{key}"}  # with a plain "id", Perfetto files it under legacy events
+        message = {"name": f"worker {sender} to {receiver}", "cat": "message", "id2": identity, "pid": _MESSAGES}
+        yield {"ph": "b", **message, "ts": at(left), "args": {"step": step.number, "key": key}}
+        yield {"ph": "e", **message, "ts": at(arrived)}
 
 
 def _track(rank: int) -> dict[str, int]:
-    return {"pid": rank + 1, "tid": rank + 1}  # Perfetto keeps 0 for the idle process
+    return {"pid": _WORKERS, "tid": rank + 1}  # Perfetto keeps 0 for the idle thread
 
 
 def _describe(span: Span) -> tuple[str, dict[str, Any]]:
