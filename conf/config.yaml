@@ -55,6 +55,7 @@ topology:
   kind: local  # set by the option that you choose
   key_file: ~/.stagewise/key  # the shared secret of backend=grpc
   port: 50051  # the one port of action=serve and topology=cloud
+  allow_other_code: false  # go on although the hosts' copies of your Python files differ
 
 backend:
   kind: rpc  # set by the option that you choose

@@ -26,7 +26,7 @@ LONG = re.compile(
     "|".join(
         [
             r"test_a_pages_examples|elsewhere\[git|where_torch_has_no_rpc|test_the_csv_example|a_step_of_70_seconds",
-            r"a_benchmark_still_runs|the_simulated_table|the_manual_from_a_new_vm|elsewhere\[editable",
+            r"a_benchmark_still_runs|the_simulated_table|the_manual_from_a_new_vm|a_stale_copy|elsewhere\[editable",
             r"test_awkward_cases\[.*-(gpipe|interleaved|1f1b)\]|partition_and_schedule\[8way-(?!zero)",
             r"bout_of_chaos|command_that_resumes\[15|compiled_stages|a_million_steps|test_optuna|fp16_with_replicas",
             r"a_real_model_from_the_hub|tiny_models_match_plain_pytorch|test_24_workers|two_by_two.*gloo",

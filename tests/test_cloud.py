@@ -180,7 +180,11 @@ def test_strangers_are_refused_and_the_next_job_runs(cloud, start, reference):
 def test_doctor_tells_a_closed_port_no_server_and_another_version_apart(cloud):
     (cloud.directory / "sitecustomize.py").write_text("import stagewise.version as v\nv.VERSION = '0.0.1'\n")
     cloud.serve(environment={"PYTHONPATH": str(cloud.directory)})
-    for port, words in ((50053, "The port is closed"), (50052, "No server runs there"), (50051, "Version mismatch")):
+    for port, words in (
+        (50053, "use topology.hosts=[localhost:50053]"),
+        (50052, "No server runs there"),
+        (50051, "Version mismatch"),
+    ):
         assert words in cloud.train("action=doctor", f"topology.port={port}").finish(1).err
 
 
@@ -257,6 +261,23 @@ def test_the_manual_from_a_new_vm_to_a_trained_model(cloud, start, tmp_path):
     shell("laptop", trusting + on_laptop).finish()
     (run_dir,) = cloud.home.glob("outputs/*/*")
     assert read_json(run_dir, "workers.json")[1]["host"] == VM and losses(run_dir)[-1] < 0.6 * losses(run_dir)[0]
+
+
+def test_a_stale_copy_of_the_users_code_is_refused(cloud, reference):
+    """The helper is imported only by a layer on the VM, and the config does not name it."""
+    block = "import helper, torch\nclass Act(torch.nn.Module):\n    def forward(self, x): return helper.act(x)\n"
+    for home, function in ((cloud.home, "tanh"), (cloud.directory / "vm", "relu")):
+        (home / "mylib.py").write_text(block)
+        (home / "helper.py").write_text(f"def act(x):\n    return x.{function}()\n")
+    cloud.serve()
+    settings, model = ["partition.cuts=[act]"], small_model(act={"_target_": "mylib.Act"})
+    error = cloud.train(*settings, model=model).finish(1).err
+    assert "The module helper differs between worker 0" in error and not weights(cloud.run_dir)
+    cloud.train(*settings, "topology.allow_other_code=true", model=model).finish()
+    as_windows_saves_it = (cloud.home / "helper.py").read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    (cloud.directory / "vm" / "helper.py").write_bytes(as_windows_saves_it)
+    cloud.train(*settings, model=model).finish()
+    assert_same_run(cloud.run_dir, reference())
 
 
 def dial_nobody(tmp_path, config):

@@ -30,6 +30,8 @@ def test_help_and_the_config_need_no_torch(flags, words):
         ("trainer.step=3", "Did you mean 'trainer.steps'"),
         ("callbacks=earlystop", "Did you mean 'early_stopping'"),
         ("-m partition=2way,4ways", "Did you mean '4way'"),
+        ("topology=slurm topology.partition=cpu", "is topology.queue"),
+        ("topology=slurm partition=cpu", "is topology.queue"),
         ("callbacks.early_stopping.patience=2", "Add callbacks=early_stopping."),
     ],
 )

@@ -127,3 +127,20 @@ def test_the_own_dataset_example(tmp_path, monkeypatch):
     )
     history = losses("run")
     assert min(history[-5:]) < history[0] / 2
+
+
+def test_a_table_says_how_it_was_read_and_remembers_what_to_let_through(tmp_path, capfd):
+    rows = "".join(f"id{n},{n if n % 9 else ''},{'ab'[n % 2]},{('elm', 'oak')[n % 2]}\n" for n in range(60))
+    (tmp_path / "trees.csv").write_text(f"id,height,soil,species\n{rows}")
+    (tmp_path / "new.csv").write_text("id,height,soil\nid99,,c\n")
+
+    def run(name, file, *overrides):
+        common = ["model=mlp", "data=csv", f"data.path={tmp_path / file}", "partition=single"]
+        return stagewise.train(stagewise.compose([*common, *overrides]), tmp_path / name)
+
+    run("run", "trees.csv", "data.target=species", "data.missing=mean", "data.unseen=zeros", "trainer.steps=2")
+    assert "learning species (2 classes) from numbers: height; categories: soil; text: id." in capfd.readouterr().out
+    predicting = ["action=predict", f"model.weights={tmp_path}/run/weights"]
+    assert (run("labelled", "new.csv", *predicting).run_dir / "predictions.csv").read_text().count("\n") == 2
+    with pytest.raises(stagewise.StagewiseError, match="is a missing number"):
+        run("strict", "new.csv", *predicting, "data.missing=refuse")

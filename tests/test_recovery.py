@@ -234,6 +234,11 @@ def test_format_1_still_opens(tmp_path):
     torch.testing.assert_close(dict(checkpoint.state_dict()), weights(FIXTURE))
 
 
+def test_resuming_past_the_end_says_that_steps_are_a_total(tmp_path, reference, capfd):
+    stagewise.train(compose(tmp_path, f"trainer.resume={reference()}", "trainer.steps=5"), tmp_path / "run")
+    assert "For 5 more, set trainer.steps=25." in capfd.readouterr().err
+
+
 def test_a_short_bout_of_chaos(tmp_path):
     need(os.geteuid() == 0, "needs root, to cut links in a network namespace")
     script = Path(__file__).parents[1] / "benchmarks" / "chaos.py"

@@ -170,6 +170,13 @@ def test_refusals_failures_and_not_waiting(login, cluster, tmp_path):
     assert "JobHeld" in cluster.shell("login", "squeue --noheader")
 
 
+def test_refusals_name_the_request(login, tmp_path):
+    assert "topology.time in minutes" in login(*train(tmp_path, "topology.time=2h")).finish(1).err
+    assert "Check topology.gpus" in login(*train(tmp_path, "topology.gpus=1")).finish(1).err
+    too_wide = login(*train(tmp_path, "partition=8way"))
+    wait_until(lambda: "set topology.nodes" in too_wide.err, what="advice on a job that cannot start")
+
+
 def test_a_dry_run_writes_a_script_that_keeps_odd_names_as_text(login, cluster, tmp_path, reference):
     odd = "it's 100% $(touch oops) #1"
     login(*train(tmp_path, "topology.dry_run=true", "partition=single"), f'hydra.run.dir="{odd}"').finish()

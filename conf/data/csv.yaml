@@ -6,8 +6,8 @@ ignore: []  # columns to leave out, as [id]
 numeric: []  # columns to take as numbers, even with leading zeros
 categorical: []  # columns to take as categories, whatever they look like
 text: []  # columns to take as text, whatever they look like
-missing: refuse  # a missing number: refuse, or mean
-unseen: refuse  # a category that training did not have: refuse, or zeros
+missing: null  # a missing number: refuse, or mean. Default: as in training, else refuse
+unseen: null  # a category that training did not have: refuse, or zeros. Default: as in training, else refuse
 delimiter: null  # one character, or tab. Default: a comma, semicolon, tab or bar, whichever fits
 decimal: auto  # point or comma
 encoding: null  # as cp1251. Default: UTF-8, UTF-16 or Windows-1252, whichever fits

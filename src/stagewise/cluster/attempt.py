@@ -9,6 +9,7 @@ from stagewise.cluster.fleet import Fleet
 from stagewise.cluster.origin import Origin
 from stagewise.cluster.prepared import Prepared
 from stagewise.cluster.services import Services
+from stagewise.errors import StagewiseError
 from stagewise.net.connection import Message
 from stagewise.planning.plan import Plan
 from stagewise.storage.checkpoints import CheckpointFolder
@@ -36,12 +37,26 @@ class Attempt:
         self._report.metrics.rewind(resumed["step"], evaluated=resumed["val_loss"] is not None)
         crew.start("run", {**self.services.handlers(), **self._progress_handlers()}, self._order)
         self._report.workers_joined(crew.workers)
-        crew.await_all("ready", "building the layers")
+        ready = crew.await_all("ready", "building the layers")
+        if not self._prepared.spec.topology.allow_other_code:
+            self._refuse_other_code({rank: message["code"] for rank, message in ready.items()})
         fleet.can_stop_gracefully = True
         if self._prepared.spec.action == "train":
             fleet.tell_hosts("All workers have joined; training. Progress and results are on worker 0's host.")
             self._report.training_began(self._prepared.total_steps)
         return crew.await_all("done", "a step")
+
+    def _refuse_other_code(self, fingerprints: dict[int, dict[str, str]]) -> None:
+        fleet, first_with = self._fleet, dict[str, int]()
+        for rank, own in sorted(fingerprints.items()):
+            for module, fingerprint in own.items():
+                first = first_with.setdefault(module, rank)
+                if fingerprints[first][module] != fingerprint and fleet.host_of(first) is not fleet.host_of(rank):
+                    raise StagewiseError(
+                        f"The module {module} differs between {fleet.name(first)} and {fleet.name(rank)}, so they "
+                        "may not train the same model. Copy or install it again. If the difference is meant, add "
+                        "topology.allow_other_code=true."
+                    )
 
     def _order(self, rank: int) -> dict[str, Any]:
         return {

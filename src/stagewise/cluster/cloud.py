@@ -20,8 +20,8 @@ from stagewise.version import VERSION
 
 _START_IT = "No server runs there: start `stagewise action=serve` on the VM, with the same topology.port."
 _OPEN_IT = (
-    "The port is closed: allow TCP port {port} in the VM's firewall, or tunnel with "
-    "`ssh -N -L {port}:localhost:{port} USER@{host}` and use topology.hosts=[localhost]."
+    "Allow TCP port {port} in the VM's firewall, or tunnel with "
+    "`ssh -N -L {port}:localhost:{port} USER@{host}` and use topology.hosts=[localhost:{port}]."
 )
 _FIXES = {
     diagnosis.UNRESOLVED: "Check its spelling, or give the VM's public address.",

@@ -107,7 +107,16 @@ class _Coordinator:
         if origin.checkpoint or again:
             source = origin.checkpoint and f"step {origin.checkpoint.step} ({shown_path(origin.checkpoint.path)})"
             report.note(f"Starting from {source or 'the beginning: there is no checkpoint yet'}.")
+        if is_first and origin.checkpoint and self._spec.action == "train":
+            self._warn_if_nothing_is_left(origin.checkpoint.step, prepared.total_steps)
         self._conclude(crew, attempt.run(crew), attempt.services.last_saved, prepared)
+
+    def _warn_if_nothing_is_left(self, done: int, total: int | None) -> None:
+        if total is not None and total <= done and not self._job.continuing:
+            self._report.warn(
+                f"No step is left to train: trainer.steps and trainer.epochs count from the run's start, and come to "
+                f"{total}. For {total} more, set trainer.steps={done + total}."
+            )
 
     def _announce(self, prepared: Prepared, plan: Plan) -> None:
         spec = prepared.spec

@@ -47,7 +47,7 @@ class Master(Topology):
             from stagewise.net.tls import Credentials
 
             if create_key_file(spec.topology.key_file):
-                fleet.report.note(f"Made {spec.topology.key_file}. Every host needs this file; copy it if it must be.")
+                fleet.report.note(f"Made {spec.topology.key_file}. Copy it to each host that does not share this disk.")
             key = read_key_file(spec.topology.key_file)
             self._listener = secure.Listener(Credentials(key), secure.CONTROL, accept, spec.timeouts.heartbeat)
         else:

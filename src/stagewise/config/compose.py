@@ -25,6 +25,7 @@ from stagewise.errors import StagewiseError, suggest
 
 PRIMARY = "config"
 _GROUPS_WITH_OWN_KEYS = ("topology", "callbacks", "data")
+_SLURMS_PARTITION = "What Slurm calls a partition is topology.queue."
 
 
 class _QuickHelp(Hydra):
@@ -96,6 +97,9 @@ def _reword(error: Exception, app: Hydra, overrides: Sequence[str]) -> str:
         )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
+        if group == "partition" and "topology=slurm" in overrides:
+            cuts = suggest(option, error.options or [])
+            return f"partition={option} is not a way to cut the model. {cuts} {_SLURMS_PARTITION}"
         return (
             f"{group}={option} is not an option. {suggest(option, error.options or [])} "
             f"One of your own is found with --config-dir DIR, as DIR/{group}/{option}.yaml."
@@ -111,6 +115,8 @@ def _unknown_key(key: str, app: Hydra, overrides: Sequence[str]) -> str:
     groups = app.config_loader.list_groups("")
     choices = [word.split(",")[0] for word in overrides if word.partition("=")[0] in groups]
     typed = next((word for word in overrides if word.startswith(f"{key}=")), key)
+    if key == "topology.partition":
+        return f"{typed}: there is no such key. {_SLURMS_PARTITION}"
     section = key.partition(".")[0]
     options = app.config_loader.get_group_options(section) if section in _GROUPS_WITH_OWN_KEYS else ()
     if owners := [f"{section}={option}" for option in options if key in _keys(app, [f"{section}={option}"])]:

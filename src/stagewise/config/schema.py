@@ -105,6 +105,7 @@ class TopologySpec:
     kind: Literal["local", "manual", "torchrun", "slurm", "cloud"]
     key_file: str
     port: Port
+    allow_other_code: bool
     master: str | None = None
     rank: Index | None = None
     hosts: tuple[str, ...] = ()

@@ -34,8 +34,8 @@ def csv_file(
     numeric: Sequence[str] = (),
     categorical: Sequence[str] = (),
     text: Sequence[str] = (),
-    missing: str = "refuse",
-    unseen: str = "refuse",
+    missing: str | None = None,
+    unseen: str | None = None,
     delimiter: str | None = None,
     decimal: str = "auto",
     encoding: str | None = None,
@@ -57,6 +57,7 @@ def csv_file(
     expected = [column["name"] for column in (*saved["columns"], saved["target"])] if saved else [str(target)]
     table = read_table(holdout.path, convert(str | None, delimiter, "data.delimiter"), encoding, expected)
     rows, record = holdout.choose(len(table), [table.file], saved)
+    missing, unseen = missing or saved.get("missing", "refuse"), unseen or saved.get("unseen", "refuse")
     reader = _ColumnReader(table, decimal, missing, unseen)
     if saved:
         goal, columns = saved["target"], saved["columns"]
@@ -73,7 +74,7 @@ def csv_file(
         return (x,) if targets is None else (x, _target_batch(goal, targets[rows]))
 
     classes = goal.get("categories")
-    learned = {"kind": "csv", "split": record, "target": goal, "columns": columns}
+    learned = {"kind": "csv", "split": record, "target": goal, "columns": columns, "missing": missing, "unseen": unseen}
     return Samples(
         rows,
         read,
@@ -81,7 +82,17 @@ def csv_file(
         fitted={**learned, "classes": classes} if classes else learned,
         decode=functools.partial(_decode, goal),
         encode=processor.encode_texts if processor else None,
+        notes=[] if saved else [_how_it_was_read(table, goal, columns)],
     )
+
+
+def _how_it_was_read(table: Table, goal: Column, columns: list[Column]) -> str:
+    parts = []
+    for kind, wording in (("number", "numbers"), ("category", "categories"), ("text", "text")):
+        if names := [column["name"] for column in columns if column["kind"] == kind]:
+            parts.append(f"{wording}: {listing(names, most=8)}")
+    aim = f"{len(goal['categories'])} classes" if "categories" in goal else "a number"
+    return f"{table.file}: learning {goal['name']} ({aim}) from {'; '.join(parts)}. data.ignore leaves columns out."
 
 
 def _choose_target(table: Table, numbers: Numbers, target: str | None, task: str, is_pretrained: bool) -> Column:

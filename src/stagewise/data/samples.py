@@ -28,8 +28,9 @@ class Samples(Dataset[tuple[Any, ...]]):
         fitted: dict[str, Any] | None,
         decode: Callable[[Any], Columns] | None = None,
         encode: Callable[[list[Any]], Any] | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
-        self.rows, self.facts = rows, facts
+        self.rows, self.facts, self.notes = rows, facts, notes
         self._read, self._encode = read, encode or default_collate
         if fitted:
             self.fitted = fitted

@@ -24,7 +24,7 @@ from stagewise.model.pieces import Pieces, Route
 from stagewise.model.places import find_places
 from stagewise.model.sample import InputCheck, Sample
 from stagewise.model.tracing import modules_of, trace
-from stagewise.planning.plan import Layer
+from stagewise.planning.plan import RANDOM_STATE, Layer
 from stagewise.seeding import generator_states, restore_generators
 from stagewise.tree import unflatten
 
@@ -80,11 +80,11 @@ class TracedBlueprint(ModuleBlueprint):
         inputs = [INPUT] if piece == 0 else [value(route) for route in self._reads(piece)]
         outputs = [value(route) for route in self._writes(piece)]
         if piece in self._random[1:]:
-            inputs.append(f"{names[self._random[self._random.index(piece) - 1]]}#random")
+            inputs.append(f"{names[self._random[self._random.index(piece) - 1]]}{RANDOM_STATE}")
         if piece == len(names) - 1:
             outputs.append(OUTPUT)
         elif piece in self._random[:-1]:
-            outputs.append(f"{names[piece]}#random")
+            outputs.append(f"{names[piece]}{RANDOM_STATE}")
         return Layer(names[piece], tuple(inputs), tuple(outputs))
 
     def _share_out_names(self) -> list[list[str]]:

@@ -3,7 +3,7 @@
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, in_bytes, listing
 from stagewise.planning.costs import Survey
-from stagewise.planning.plan import Plan
+from stagewise.planning.plan import RANDOM_STATE, Plan
 
 _KEEP_LABELS = "partition=ushape computes the loss here and keeps them."
 
@@ -42,7 +42,9 @@ def disclose(spec: Spec, plan: Plan, survey: Survey) -> tuple[list[str], list[st
     size += sum(values[name].wire_bytes(spec.backend.compression)[1] for name in returned if name in values)
     labels_go = plan.loss_worker != 0 and spec.action != "predict"
     size = size * sum(survey.microbatch_sizes) / survey.microbatch_sizes[0] + labels_go * labels.size
-    shapes = [f"{name} {values[name].shapes}" if name in values else name for name in leaving]
+    activations = [name for name in leaving if not name.endswith(RANDOM_STATE)]
+    shapes = [f"{name} {values[name].shapes}" if name in values else name for name in activations]
+    shapes += ["dropout's random state"] * (activations != list(leaving))
     notes = [
         f"What leaves this machine, about {in_bytes(size)} a step:",
         f"  activations of each micro-batch: {listing(shapes)}" + (", and gradients" if returned else ""),

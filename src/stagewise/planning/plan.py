@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from stagewise.config.schema import Placement
 
+RANDOM_STATE = "#random"  # ends the name of a value that is the random generator's state
+
 
 @dataclass(frozen=True)
 class Layer:

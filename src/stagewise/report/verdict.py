@@ -15,7 +15,8 @@ from stagewise.report.plan import layer_range, pinning_overrides
 from stagewise.report.usage import Usage
 
 _WORTH_NAMING = 0.12
-_SMALL_FORWARD_SECONDS = 0.003  # below this, a micro-batch's messages cost about as much as its layers
+# Below the first, a micro-batch's messages cost more than its layers. Up to the second, noise would decide the advice.
+_SMALL_FORWARD_SECONDS, _LARGE_FORWARD_SECONDS = 0.002, 0.005
 
 
 class Finding(NamedTuple):
@@ -171,9 +172,8 @@ class _Case:
             return Finding(self.idle, text, ["model.reduction=mean"])
         if spec.schedule.kind != ZERO_BUBBLE:
             return Finding(self.idle, text, [f"schedule={ZERO_BUBBLE}"])
-        return Finding(
-            self.idle, text, [f"trainer.microbatches={2 * count}"] if 2 * count <= spec.data.batch_size else []
-        )
+        can_halve = forward >= _LARGE_FORWARD_SECONDS and 2 * count <= spec.data.batch_size
+        return Finding(self.idle, text, [f"trainer.microbatches={2 * count}"] * can_halve)
 
     def _larger_batches(self) -> str:
         return f"data.batch_size={2 * self._spec.data.batch_size}"

@@ -7,6 +7,7 @@ from torch.utils.data import IterableDataset
 from stagewise.config.instantiate import takes
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch, Loader
+from stagewise.data.samples import Samples
 from stagewise.huggingface.processor import Processor
 
 
@@ -24,6 +25,11 @@ class Datasets:
         self.main = self._open(self._split)
         self.fitted = getattr(self.main.dataset, "fitted", self.fitted)
         self.val = self._open("val") if spec.action == "train" and spec.data.val else None
+
+    @property
+    def notes(self) -> list[str]:
+        """What a file format guessed. A user's dataset may have an attribute of this name for something else."""
+        return list(self.main.dataset.notes) if isinstance(self.main.dataset, Samples) else []
 
     def _takes_fitted(self) -> bool:
         return takes(getattr(self._spec.data, self._split), f"data.{self._split}", "fitted")

@@ -65,7 +65,7 @@ def prepare(spec: Spec, datasets: Datasets, known_facts: dict[str, Any]) -> dict
         "fitted": datasets.fitted,
         "pretrained": dataclasses.asdict(pretrained),
         "flops_per_second": rate,
-        "notes": pretrained.notes + notes,
+        "notes": [*datasets.notes, *pretrained.notes, *notes],
         "warnings": warnings,
     }
 

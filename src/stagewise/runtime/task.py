@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stagewise.config.instantiate import check_imports
 from stagewise.config.schema import Spec
 from stagewise.config.typed import convert
 from stagewise.errors import StagewiseError, listing
@@ -23,6 +24,7 @@ from stagewise.runtime.devices import is_out_of_memory, out_of_memory_advice, ta
 from stagewise.runtime.driver import Driver
 from stagewise.runtime.exchange import Exchange
 from stagewise.runtime.measure import describe_host, measure_links
+from stagewise.runtime.own_code import fingerprints
 from stagewise.runtime.pipeline import Pipeline
 from stagewise.runtime.profiling import flops_per_second, profile_layers
 from stagewise.runtime.shelf import Shelf
@@ -87,12 +89,13 @@ class Task:
         checkpointer.restore(order["resumed"])
         driver = None
         if self._rank == 0:
+            check_imports(spec)  # so that its fingerprints cover the other workers' layers too
             datasets = datasets or Datasets(spec, order["fitted"])
             self._callbacks = Callbacks(spec, Path(order["run_dir"]), order["resumed"] or {}, control)
             driver = Driver(
                 pipeline, checkpointer, self._callbacks, control, datasets, order["resumed"], order["run_dir"]
             )
-        control.send("ready")
+        control.send("ready", code=fingerprints(spec))
         pipeline.start_clock()
         outcome = {}
         if driver:

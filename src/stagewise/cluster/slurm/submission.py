@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from stagewise.cluster.job import Job
+from stagewise.cluster.slurm.advice import for_refusal, for_wait
 from stagewise.cluster.slurm.commands import call
 from stagewise.cluster.slurm.frozen import freeze
 from stagewise.cluster.slurm.script import OUTPUT, batch_script, split_flags
@@ -42,10 +43,8 @@ def run(job: Job) -> RunResult:
     script = _write_script(job)
     answer = call("sbatch", "--parsable", str(script))
     if answer.returncode:
-        raise StagewiseError(
-            f"Slurm refused {shown_path(script)}: {answer.stderr.strip()}\nCheck topology.queue, topology.account, "
-            "topology.time, topology.nodes and the other requests against `sinfo`."
-        )
+        complaint = answer.stderr.strip()
+        raise StagewiseError(f"Slurm refused {shown_path(script)}: {complaint}\n{for_refusal(complaint)}")
     job_id = answer.stdout.strip().splitlines()[-1].partition(";")[0]
     (job.run_dir / JOB_ID_FILE).write_text(f"{job_id}\n")
     terminal.say(
@@ -118,6 +117,8 @@ class _Followed:
         self.echo_output()
         if shown != self.state and state not in ("COMPLETING", "ENDED"):
             terminal.say(f"Job {self.id}: {shown}")
+            if state == "PENDING" and (advice := for_wait(reason)):
+                terminal.warn(f"Job {self.id} will not start as it is. {advice} Ctrl-C cancels it.")
         self.state = shown
         if state not in _ENDED:
             return
