@@ -48,7 +48,8 @@ class Origin:
         if self._weights:
             shapes = {name: list(shape) for layer in layers.values() for name, shape in layer.state.items()}
             fix = (
-                "Use the model that it was made with, or load what fits: model.weights=PATH model.partial_weights=true."
+                "Give the --config-dir, model and data options that it was trained with, or load what fits: "
+                "model.weights=PATH model.partial_weights=true."
             )
             partial = spec.model.partial_weights and not self.checkpoint
             found |= fit_weights(self._weights, shapes, canonical, partial, fix)

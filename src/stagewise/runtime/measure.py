@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stagewise.errors import counted
 from stagewise.planning.plan import Plan
 from stagewise.runtime.devices import look_around
 from stagewise.runtime.exchange import Exchange
@@ -63,6 +64,6 @@ def describe_host(devices: list[str]) -> dict[str, Any]:
     gpus = [f"{name} ({gpu.name})" for name, gpu in look_around().cuda.items()]
     return {
         "versions": f"stagewise {VERSION}, torch {torch.__version__}, Python {platform.python_version()}",
-        "devices": ", ".join([f"cpu ({torch.get_num_threads()} threads)", *gpus])
+        "devices": ", ".join([f"cpu ({counted(torch.get_num_threads(), 'thread')})", *gpus])
         + (f"; uses {', '.join(dict.fromkeys(devices))}" if gpus else ""),
     }
