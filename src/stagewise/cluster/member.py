@@ -128,7 +128,9 @@ class _Member:
                 advice = lost or _FIXES[cause]
                 raise StagewiseError(f"within {seconds:g} s (timeouts.join), it did not reach {problem} {advice}")
             if cause != told and not lost and (not self._meeting.quiet or now - began > 10):
-                terminal.say(f"Waiting for {problem} {_FIXES[cause]}")
+                is_on_its_way = self._meeting.relaunched and cause == diagnosis.REFUSED
+                waiting = f"worker 0 on {self._master} to start." if is_on_its_way else f"{problem} {_FIXES[cause]}"
+                terminal.say(f"Waiting for {waiting}")
                 told = cause
             time.sleep(_RETRY_SECONDS)
         raise _Aborted
