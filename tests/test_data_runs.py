@@ -144,3 +144,5 @@ def test_a_table_says_how_it_was_read_and_remembers_what_to_let_through(tmp_path
     assert (run("labelled", "new.csv", *predicting).run_dir / "predictions.csv").read_text().count("\n") == 2
     with pytest.raises(stagewise.StagewiseError, match="is a missing number"):
         run("strict", "new.csv", *predicting, "data.missing=refuse")
+    with pytest.raises(stagewise.StagewiseError, match=r"data\.missing=false is not allowed"):
+        run("wrong", "new.csv", *predicting, "data.missing=false")

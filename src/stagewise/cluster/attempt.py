@@ -38,8 +38,7 @@ class Attempt:
         crew.start("run", {**self.services.handlers(), **self._progress_handlers()}, self._order)
         self._report.workers_joined(crew.workers)
         ready = crew.await_all("ready", "building the layers")
-        if not self._prepared.spec.topology.allow_other_code:
-            self._refuse_other_code({rank: message["code"] for rank, message in ready.items()})
+        self._refuse_other_code({rank: message["code"] for rank, message in ready.items()})
         fleet.can_stop_gracefully = True
         if self._prepared.spec.action == "train":
             fleet.tell_hosts("All workers have joined; training. Progress and results are on worker 0's host.")
@@ -62,6 +61,7 @@ class Attempt:
         return {
             "stored": self._stored[rank],
             "resumed": self._resumed,
+            "compare_code": len(self._fleet.hosts) > 1 and not self._prepared.spec.topology.allow_other_code,
             "fitted": None if rank else self._prepared.fitted,
             "run_dir": str(self._fleet.job.run_dir) if self._fleet.host_of(rank).is_own else None,
         }

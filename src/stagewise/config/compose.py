@@ -97,12 +97,11 @@ def _reword(error: Exception, app: Hydra, overrides: Sequence[str]) -> str:
         )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
-        if group == "partition" and "topology=slurm" in overrides:
-            cuts = suggest(option, error.options or [])
-            return f"partition={option} is not a way to cut the model. {cuts} {_SLURMS_PARTITION}"
+        may_mean_a_queue = group == "partition" and "topology=slurm" in overrides
         return (
             f"{group}={option} is not an option. {suggest(option, error.options or [])} "
             f"One of your own is found with --config-dir DIR, as DIR/{group}/{option}.yaml."
+            + (f" {_SLURMS_PARTITION}" if may_mean_a_queue else "")
         )
     if unknown := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(unknown[1], app, overrides)

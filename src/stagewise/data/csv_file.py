@@ -57,7 +57,8 @@ def csv_file(
     expected = [column["name"] for column in (*saved["columns"], saved["target"])] if saved else [str(target)]
     table = read_table(holdout.path, convert(str | None, delimiter, "data.delimiter"), encoding, expected)
     rows, record = holdout.choose(len(table), [table.file], saved)
-    missing, unseen = missing or saved.get("missing", "refuse"), unseen or saved.get("unseen", "refuse")
+    missing = saved.get("missing", "refuse") if missing is None else missing
+    unseen = saved.get("unseen", "refuse") if unseen is None else unseen
     reader = _ColumnReader(table, decimal, missing, unseen)
     if saved:
         goal, columns = saved["target"], saved["columns"]

@@ -89,13 +89,12 @@ class Task:
         checkpointer.restore(order["resumed"])
         driver = None
         if self._rank == 0:
-            check_imports(spec)  # so that its fingerprints cover the other workers' layers too
             datasets = datasets or Datasets(spec, order["fitted"])
             self._callbacks = Callbacks(spec, Path(order["run_dir"]), order["resumed"] or {}, control)
             driver = Driver(
                 pipeline, checkpointer, self._callbacks, control, datasets, order["resumed"], order["run_dir"]
             )
-        control.send("ready", code=fingerprints(spec))
+        control.send("ready", code=self._own_code() if order["compare_code"] else {})
         pipeline.start_clock()
         outcome = {}
         if driver:
@@ -104,6 +103,11 @@ class Task:
             pipeline.follow(checkpointer.save)
         checkpointer.wait()
         return {**outcome, "figures": pipeline.figures()}
+
+    def _own_code(self) -> dict[str, str]:
+        if self._rank == 0:
+            check_imports(self._spec)  # so that its fingerprints cover the other workers' layers too
+        return fingerprints(self._spec)
 
     def _connect(self) -> Link:
         order, spec = self._order, self._spec
