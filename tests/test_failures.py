@@ -1,6 +1,9 @@
 """A local run either trains or says what is wrong."""
 
+import os
 import signal
+import sys
+import time
 
 import psutil
 import pytest
@@ -117,3 +120,14 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path, start):
     run.process.send_signal(signal.SIGINT)
     run.finish(130)
     assert read_json(tmp_path / "run", "summary.json")["status"] == "interrupted"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a signal be aimed at another process's thread")
+def test_a_signal_that_does_not_wake_the_main_thread_is_still_heard(tmp_path, start):
+    run = start(*TRAIN, *arguments(tmp_path, model=gated(tmp_path)))
+    run.await_steps(tmp_path / "run", 7)
+    run.process.send_signal(signal.SIGINT)
+    wait_until(lambda: "Ctrl-C again" in run.out)
+    time.sleep(1)  # the gate holds the step, so the last messages are in and the main thread is asleep
+    os.kill(max(thread.id for thread in psutil.Process(run.process.pid).threads()), signal.SIGINT)
+    run.finish(130, seconds=40)

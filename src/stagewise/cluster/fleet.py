@@ -19,6 +19,8 @@ from stagewise.report.run import RunReport
 
 # A broken link is usually the symptom of a death, whose own report may come a little later.
 _CAUSE_SECONDS = 1.0
+# A signal that lands just before a wait, or on another thread, does not end it, and its handler runs only afterwards.
+_LONGEST_SLEEP_SECONDS = 0.1
 
 
 class Interrupted(Exception):
@@ -123,8 +125,8 @@ class Fleet:
         return {rank: found.pop(rank) for rank in sorted(wanted & found.keys())}
 
     def pump(self, seconds: float) -> None:
-        """Handles the next message, if one comes in time."""
-        source, message = next_message(self.inbox, min(seconds, 0.1) if self._broken_link else seconds)
+        """Handles the next message, if one comes in time. It may give up sooner, so call it in a loop."""
+        source, message = next_message(self.inbox, min(seconds, _LONGEST_SLEEP_SECONDS))
         host = next((host for host in self.hosts if host.connection is source), None)
         if host:
             self._dispatch(host, {"rank": host.ranks[0], **message})
