@@ -12,7 +12,7 @@ PYTHON_newest ?= python3.13
 TORCH_oldest := torch==2.10.0
 TORCH_newest := torch==2.16.*
 
-.PHONY: setup run test test-quick test-long test-gpu gpu-wheels check-gpu test-versions test-oldest test-newest bench docs lint
+.PHONY: setup run test test-long test-gpu gpu-wheels check-gpu test-versions test-oldest test-newest bench docs lint
 
 setup: $(VENV)/.installed
 
@@ -36,11 +36,8 @@ test test-long: setup
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n 3 --dist worksteal -m "$(if $(filter test,$@),not long,long)" $(ARGS)
 
-test-quick: setup
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/unit $(ARGS)
-
 test-gpu: setup
-	$(BIN)/python -m pytest -m gpu tests/integration $(ARGS)
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 # What a machine with torch, transformers, peft and the usual scientific packages lacks, or has too old.
 GPU_PYTHON_VERSION ?= 3.12

@@ -23,7 +23,7 @@ fi
 at_once=$(($(nproc) > 12 ? 6 : 2))
 status=0
 timeout -k 5 "${TEST_SECONDS:-260}" "$python" -m pytest -v --tb=short -p no:cacheprovider -n "$at_once" --dist worksteal \
-  "${chosen[@]}" tests/integration/test_accelerator.py tests/integration/test_cuda.py || status=$?
+  "${chosen[@]}" tests/devices/test_accelerator.py tests/devices/test_cuda.py || status=$?
 timeout -k 5 190 "$python" benchmarks/gpu.py "${rehearse[@]}" || status=$?
 echo "check-gpu ended with status $status after $SECONDS s."
 exit $status

@@ -65,7 +65,7 @@ def test_a_job_that_is_preempted_for_good_has_ended(tmp_path, site):
 
 def test_a_refusal_by_slurm_leaves_the_earlier_run(tmp_path, site):
     site(sbatch="echo invalid partition >&2; exit 1")
-    run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", tmp_path / "run")
+    run = shutil.copytree(Path(__file__).parents[2] / "fixtures" / "format-1", tmp_path / "run")
     before = sorted(run.rglob("*"))
     with pytest.raises(StagewiseError, match=r"topology\.queue"):
         submit(tmp_path)
