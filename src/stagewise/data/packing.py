@@ -35,7 +35,7 @@ def packed_input(
 def pack(batch: Batch, count: int) -> Microbatches:
     """Pack a right-padded batch into micro-batches. The target becomes a list of each chat's labels."""
     lengths = batch.input["attention_mask"].sum(1).tolist()
-    groups, inputs, labels = share_out(lengths, count), [], []
+    groups, inputs, labels = balanced_groups(lengths, count), [], []
     for group in groups:
         targets = [batch.target[chat, : lengths[chat]] for chat in group]
         scored = (torch.cat(targets) != IGNORED).nonzero()[:, 0]
@@ -44,7 +44,7 @@ def pack(batch: Batch, count: int) -> Microbatches:
     return Microbatches([len(group) for group in groups], inputs, labels, ["items"])
 
 
-def share_out(lengths: Sequence[int], count: int) -> list[list[int]]:
+def balanced_groups(lengths: Sequence[int], count: int) -> list[list[int]]:
     """Form up to `count` groups of similar length. The shortest go first and last, where the other stages wait."""
     groups: list[list[int]] = [[] for _ in range(min(count, len(lengths)))]
 

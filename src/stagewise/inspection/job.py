@@ -24,8 +24,8 @@ from stagewise.huggingface.pretrained import adopt
 from stagewise.inspection.adapting import notes_on_adapter, with_adapter, with_packing
 from stagewise.inspection.exact_settings import settle
 from stagewise.inspection.notices import caveats_of_config, notes_on_speed, warnings_on_data
-from stagewise.inspection.profiling.chats import add_head, chat_load
 from stagewise.inspection.profiling.speed import speed_here
+from stagewise.inspection.profiling.workload import add_head, packed_workload
 from stagewise.messages.protocol import Inspect, Inspection
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.loss import Loss
@@ -150,7 +150,7 @@ def _profile(spec: Spec, datasets: Datasets, batch: Batch, loss: Loss, stored_by
         or spec.topology.traits.crosses_internet
     )
     input, target = batch.select(range(sizes[0]))
-    load = chat_load(spec, datasets) if spec.model.packs_chats else None
+    load = packed_workload(spec, datasets) if spec.model.packs_chats else None
     layers, values = profile_model(builder, load.typical if load else input, run, spec.action_traits.plans_for_training)
     if load:
         add_head(layers[-1], builder, load)
@@ -177,7 +177,7 @@ def _profile(spec: Spec, datasets: Datasets, batch: Batch, loss: Loss, stored_by
         stored_bytes=stored_bytes,
         process_bytes=_PROCESS_BYTES + _LIBRARY_BYTES * bool(spec.model.name or spec.model.resolved_adapter),
         tokens=load.batch_tokens if load else batch.tokens if spec.model.name else None,
-        longest_share=load.longest_share if load else 1.0,
+        longest_ratio=load.longest_ratio if load else 1.0,
         cache_shape=load.cache_shape if load else (0, 0),
     )
     return held_as(profile, spec.model.frozen_dtype)

@@ -96,7 +96,7 @@ class ModelProfile:
     stored_bytes: int = 4  # of an entry in the files that the weights come from
     process_bytes: int = 0  # that a worker takes with no layers
     tokens: int | None = None  # in a batch
-    longest_share: float = 1.0  # the largest micro-batch, as a share of the one that was profiled
+    longest_ratio: float = 1.0  # the largest micro-batch, as a share of the one that was profiled
     cache_shape: tuple[int, int] = (0, 0)  # the prompts that are answered at once, and the most positions of each
 
     @property

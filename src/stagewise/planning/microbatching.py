@@ -27,7 +27,7 @@ def best_count(spec: Spec, profile: ModelProfile) -> int:
     # Weight gradients that are put off fill most of the wait.
     filled = 2 * sum(cost.weights for cost in times) * usual / partition.replicas / (work or 1)
     waiting = (stages - 1) * (1 - min(filled, 2 / 3) * (spec.schedule.kind == "zero_bubble"))
-    activations = usual * sum(layer.activation_bytes for layer in profile.layers) * profile.longest_share
+    activations = usual * sum(layer.activation_bytes for layer in profile.layers) * profile.longest_ratio
 
     def seconds(count: int) -> float:
         per_replica = count / partition.replicas

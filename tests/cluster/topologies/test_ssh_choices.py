@@ -13,7 +13,7 @@ from stagewise.cluster.imports import Imports
 from stagewise.cluster.topologies.ssh.bootstrap import FRAME_MARK, write_framed
 from stagewise.cluster.topologies.ssh.framing import Unframer
 from stagewise.cluster.topologies.ssh.packages import Packages
-from stagewise.cluster.topologies.ssh.sharing import share_out
+from stagewise.cluster.topologies.ssh.sharing import workers_per_host
 from stagewise.cluster.topologies.ssh.sync import Synced
 from stagewise.common.forking import in_a_child
 from stagewise.config.spec import make_spec
@@ -167,7 +167,7 @@ def test_a_job_needs_only_its_own_packages(project):
     ],
 )
 def test_workers_are_shared_out(workers, cores, memory, gpus, expected):
-    assert share_out(workers, [HostInfo("", *own) for own in zip(cores, memory, strict=True)], gpus) == expected
+    assert workers_per_host(workers, [HostInfo("", *own) for own in zip(cores, memory, strict=True)], gpus) == expected
 
 
 def test_a_stream_that_nobody_reads_holds_up_no_other():

@@ -99,7 +99,7 @@ class _Prober:
         is_sound = not (self._has_loss and not self._loss.needs_whole_batch) or self._holds(loss, found)
         if self._has_loss and not self._loss.needs_whole_batch and is_sound:
             doubtful = [part for part in doubtful if not _is_ragged(part)]
-        cause = found.otherwise
+        cause = found.certain_cause
         if doubtful:
             mixing = found.mixing or "The model gives values that depend on which samples are in a batch together"
             cause = mixing if not cause or mixing.startswith("BatchNorm") else cause

@@ -38,7 +38,7 @@ class LayerFindings:
     outputs: Three
     layout: Layout
     mixing: str | None = None  # it matters only if the loss depends on it
-    otherwise: str | None = None
+    certain_cause: str | None = None
     changed_inputs: list[Tensor] = field(default_factory=list)
     changed_parameters: list[nn.Parameter] = field(default_factory=list)
     changes_buffers: bool = False
@@ -80,7 +80,7 @@ class LayerProbe:
         found.changes_buffers = not saved_buffers.isdisjoint(changed_names(before, after_pieces))
         backward = self._backward_cause(found, layout_in, [into_first, into_second, into_whole]) if training else None
         kept = self._state_that_matters(before, state, halfway, after_pieces) or self._large_state(rewritten)
-        found.otherwise = self._state_cause(kept) if kept else backward
+        found.certain_cause = self._state_cause(kept) if kept else backward
         if unexplained(found.outputs, found.layout) and not unexplained(inputs, layout_in):
             found.mixing = self._mixing_cause(found.outputs)
         self._restore()

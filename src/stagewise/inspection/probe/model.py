@@ -34,7 +34,7 @@ class ModelFindings:
     outputs: Three = (None, None, None)
     layout: Layout = None
     mixing: str | None = None  # why some of the outputs fit no relation
-    otherwise: str | None = None  # a cause that counts whatever the loss does
+    certain_cause: str | None = None  # a cause that counts whatever the loss does
     ignored: set[int] = field(default_factory=set)  # labels that a cross-entropy in the model passes over
     aliases: list[set[str]] = field(default_factory=list)
     changed: dict[str, str] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class ModelProbe:
                     done[case] = seen
             for place, name in enumerate(layer.outputs):
                 values[name] = (seen.outputs[0][place], seen.outputs[1][place], seen.outputs[2][place])
-            found.outputs, found.otherwise = values[layer.outputs[-1]], found.otherwise or seen.otherwise
+            found.outputs, found.certain_cause = values[layer.outputs[-1]], found.certain_cause or seen.certain_cause
             values = {name: value for name, value in values.items() if last_read.get(name) is not layer}
             if seen.mixing or found.mixing:  # what no later layer reads cannot be the cause
                 is_live = any(unexplained(value, relate(value, trial.counts)) for value in values.values())

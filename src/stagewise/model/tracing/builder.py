@@ -69,7 +69,7 @@ class TracedBuilder(ModelBuilder):
         random = [part for part in parts if any(step.random for mode in self._modes for step in mode.steps[part])]
         self._random = sorted({0, *random}) if random else []
         self.layers = [self._layer(part) for part in parts]
-        self._modules, self._tensors = self._share_out()
+        self._modules, self._tensors = self._assign_to_layers()
         self._ghost: nn.Module | None = None
 
     def _reads(self, part: int) -> list[Route]:
@@ -95,7 +95,7 @@ class TracedBuilder(ModelBuilder):
             outputs.append(f"{names[part]}{RANDOM_STATE}")
         return Layer(names[part], tuple(inputs), tuple(outputs))
 
-    def _share_out(self) -> tuple[list[list[str]], list[list[str]]]:
+    def _assign_to_layers(self) -> tuple[list[list[str]], list[list[str]]]:
         """Return each layer's whole submodules and single tensors. All state goes to some layer, used or not."""
         state, modules, tensors = self._whole.state, [], []
         for part in range(len(self._names)):

@@ -111,5 +111,5 @@ def _fit_instances(update: Update, states: States, inexact: Callable[[str], None
             "run's, so that part would start afresh. Resume with the partition and the model.freeze that wrote it."
         )
         return {}
-    update.share_out([list(names) for names in shares])
+    update.assign_to_workers([list(names) for names in shares])
     return stored

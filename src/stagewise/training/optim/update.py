@@ -46,7 +46,7 @@ class Update:
         self.optimizer = Optimizers(self._spec, parameters, [] if self._spoke else shares)
         self.average = Average(parameters, self._spec.trainer.ema)
 
-    def share_out(self, shares: Sequence[Sequence[str]]) -> None:
+    def assign_to_workers(self, shares: Sequence[Sequence[str]]) -> None:
         """Make an instance of the optimizer for each list of parameter names. Call this before the first step."""
         if list(shares) != [list(instance.parameters) for instance in self.optimizer.instances]:
             self.optimizer = Optimizers(self._spec, self.optimizer.parameters, shares)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stagewise.messages.protocol import HostInfo
 
 
-def share_out(workers: int, hosts: Sequence[HostInfo], gpus: Sequence[int]) -> list[int]:
+def workers_per_host(workers: int, hosts: Sequence[HostInfo], gpus: Sequence[int]) -> list[int]:
     """Return how many workers each host gets. Every host gets one, and then free GPUs are filled.
 
     Each further worker goes where it gets the largest share of the scarcer of cores and memory.

@@ -18,7 +18,7 @@ from stagewise.cluster.topologies.ssh.packages import Packages
 from stagewise.cluster.topologies.ssh.preparation import Payload
 from stagewise.cluster.topologies.ssh.remote import Remote
 from stagewise.cluster.topologies.ssh.routes import Routes
-from stagewise.cluster.topologies.ssh.sharing import count_gpus, share_out
+from stagewise.cluster.topologies.ssh.sharing import count_gpus, workers_per_host
 from stagewise.cluster.topologies.ssh.shipment import Shipment
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, counted, listing
@@ -100,7 +100,7 @@ class Ssh(Topology):
         servings = [remote.session.serving for remote in self._remotes.values() if remote.session]
         hosts = [pool.host_of(0).info, *(serving.host for serving in servings)]
         gpus = [count_gpus() if self._order.wants_gpus else 0, *(serving.gpus for serving in servings)]
-        starts = [0, *itertools.accumulate(share_out(self._spec.partition.workers, hosts, gpus))]
+        starts = [0, *itertools.accumulate(workers_per_host(self._spec.partition.workers, hosts, gpus))]
         local_ranks, *others = (tuple(range(*bounds)) for bounds in itertools.pairwise(starts))
         pool.reassign({pool.host_of(0): local_ranks}, starts[-1])
         self._ranks, self._is_complete = dict(zip(self._names, others, strict=True)), True

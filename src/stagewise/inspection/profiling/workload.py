@@ -18,28 +18,28 @@ _BATCHES = 32  # batches that are looked at
 
 
 @dataclass(frozen=True)
-class ChatLoad:
+class Workload:
     """The input of a typical micro-batch, and how many times as long the longest is."""
 
     typical: dict[str, torch.Tensor]
-    longest_share: float
+    longest_ratio: float
     batch_tokens: int | None
     cache_shape: tuple[int, int] = (0, 0)  # as in `ModelProfile`
 
 
-def chat_load(spec: Spec, datasets: Datasets) -> ChatLoad:
+def packed_workload(spec: Spec, datasets: Datasets) -> Workload:
     if spec.action_traits.generates:
-        return _generation_load(spec, datasets)
+        return _generation_workload(spec, datasets)
     batches = [pack(batch, spec.trainer.microbatches) for batch in itertools.islice(datasets.main.batches(), _BATCHES)]
     inputs = [input for batch in batches for input in batch.inputs]
     lengths = [input["input_ids"].numel() for input in inputs]
     length, scored = round(statistics.mean(lengths)), round(statistics.mean(len(input["scored"]) for input in inputs))
     count = min(length, batches[0].sizes[0])
     typical = packed_input(torch.zeros(length, dtype=torch.long).tensor_split(count), torch.arange(scored))
-    return ChatLoad(typical, max(lengths) / length, round(sum(lengths) / len(batches)))
+    return Workload(typical, max(lengths) / length, round(sum(lengths) / len(batches)))
 
 
-def _generation_load(spec: Spec, datasets: Datasets) -> ChatLoad:
+def _generation_workload(spec: Spec, datasets: Datasets) -> Workload:
     """Return the load of generation. Time follows from a decode step, and memory from the longest prefill."""
     assert datasets.processor
     prompts = datasets.main.dataset
@@ -47,13 +47,13 @@ def _generation_load(spec: Spec, datasets: Datasets) -> ChatLoad:
     positions = min(prompts.longest + spec.generate.max_new_tokens, datasets.processor.positions)
     read_at_once = min(PROMPT_TOKENS + prompts.longest, at_once * prompts.longest)
     typical = packed_input([torch.zeros(1, dtype=torch.long)] * _DECODED)
-    return ChatLoad(typical, max(1.0, read_at_once / _DECODED), None, (at_once, cache_room(positions)))
+    return Workload(typical, max(1.0, read_at_once / _DECODED), None, (at_once, cache_room(positions)))
 
 
-def add_head(last: LayerProfile, builder: Any, load: ChatLoad) -> None:
+def add_head(last: LayerProfile, builder: Any, load: Workload) -> None:
     """Add the output layer's cost to the last layer's, since it runs with the loss, where profiling does not see it."""
     vocabulary, width = builder.model.get_output_embeddings().weight.shape
     logits = len(load.typical["scored"]) * vocabulary
     last.work += _HEAD_SHARE * logits * (2 * width + 2 * FLOPS_PER_ELEMENT)
     last.passes = max(2, last.passes)
-    last.passing_bytes = 4 * round(min(logits * load.longest_share, LOGITS_AT_ONCE)) * (3 if last.trainable else 1)
+    last.passing_bytes = 4 * round(min(logits * load.longest_ratio, LOGITS_AT_ONCE)) * (3 if last.trainable else 1)
