@@ -41,7 +41,7 @@ test-gpu: setup
 
 # What a machine with torch, transformers, peft and the usual scientific packages lacks, or has too old.
 GPU_PYTHON_VERSION ?= 3.12
-PURE_WHEELS := hydra-core==1.3.* omegaconf==2.3.* antlr4-python3-runtime==4.9.* pooch platformdirs pycparser transformers==5.27.* huggingface-hub==2.* httpx2 httpcore2 truststore click idna h11
+PURE_WHEELS := hydra-core==1.3.* omegaconf==2.3.* antlr4-python3-runtime==4.9.* filelock pooch platformdirs pycparser transformers==5.27.* huggingface-hub==2.* httpx2 httpcore2 truststore click idna h11
 BINARY_WHEELS := cryptography cffi chardet hf-xet
 
 gpu-wheels:

@@ -10,6 +10,7 @@ from PIL import Image
 from stagewise.data.image_folder import image_folder
 from stagewise.data.npz import npz
 from stagewise.data.text import text
+from stagewise.errors import StagewiseError
 
 from support.data_files import StandInProcessor, everything, opened, refusal, write
 
@@ -42,6 +43,18 @@ def test_a_character_at_the_end_of_the_encoding_sample_is_not_cut(tmp_path):
 def test_a_file_whose_only_accent_is_its_last_letter(tmp_path, content, encoding):
     dataset = text(write(tmp_path / "a.txt", content.encode(encoding)), length=1, val_fraction=0)
     assert bytes(int(dataset[row][0]) for row in (-2, -1)).decode() == "é"
+
+
+@pytest.mark.parametrize("clean_lines", [1, 500])
+def test_a_stray_byte_garbles_no_utf8_file(tmp_path, clean_lines):
+    content = "Un café.\n".encode() * clean_lines + "Une crème brûlée.\n".encode("cp1252")
+    with pytest.raises(StagewiseError, match=f"line {clean_lines + 1}: this is not utf-8"):
+        whole_text(write(tmp_path / "a.txt", content))
+
+
+def test_cp1252_in_which_a_few_bytes_look_like_utf8(tmp_path):
+    content = "Für größere Häuser wäre die Tür zu schön.\n" * 5 + "„Zu groß“\n"
+    assert whole_text(write(tmp_path / "a.txt", content.encode("cp1252"))) == content
 
 
 def test_a_folder_of_text(tmp_path):

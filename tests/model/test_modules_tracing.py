@@ -47,11 +47,12 @@ def test_the_constructors_own_initialisation_holds(tmp_path):
 def test_initial_weights_follow_the_seed_and_not_what_else_is_built(tmp_path):
     def head(layers, *overrides):
         builder = builder_of(tmp_path, "Skipping", *overrides)
+        assert "(start)" not in [layer.name for layer in builder.layers]
         return ModelShard(builder, dict.fromkeys(layers, PLAIN)).parameters["head.weight"]
 
-    whole = head(["(start)"], "partition=single")
+    whole = head(["Skipping"], "partition=single")
     assert torch.equal(head(["head"]), whole)
-    assert not torch.equal(head(["(start)"], "partition=single", "seed=1"), whole)
+    assert not torch.equal(head(["Skipping"], "partition=single", "seed=1"), whole)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ def no_locks(*_):
 
 @pytest.mark.parametrize("flock", [fcntl.flock, no_locks, lambda *_: None], ids=["shared", "none", "per host"])
 def test_a_live_run_on_another_host_is_seen(tmp_path, monkeypatch, flock):
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "_WATCH_SECONDS", 100)
+    monkeypatch.setattr(lock, "_LEASE_SECONDS", 2)
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(socket, "gethostname", lambda: "n1")
     with locked(tmp_path):
@@ -29,10 +28,23 @@ def test_a_live_run_on_another_host_is_seen(tmp_path, monkeypatch, flock):
 
 @pytest.mark.parametrize("left", ['{"host": "n1", "pid": 1, "at": 0}', "", "[1]"])
 def test_what_a_dead_run_left_blocks_nobody(tmp_path, monkeypatch, left):
-    monkeypatch.setattr(lock, "_WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.1)
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "n1")
+        with locked(tmp_path):
+            lease = (tmp_path / ".lease").read_bytes()
+    (tmp_path / ".lease").write_bytes(lease)
     (tmp_path / ".lock").write_text(left)
     with locked(tmp_path):
         pass
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_suspended_run_keeps_its_directory_though_its_lease_is_gone(tmp_path):
+    with locked(tmp_path):
+        (tmp_path / ".lease").unlink()
+        with pytest.raises(DirectoryInUse), locked(tmp_path):
+            pass
 
 
 def test_only_a_later_life_of_the_same_job_takes_a_held_lock(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ class HardExamples(Objective):
         microbatches = self.divide(batch)
         losses = torch.cat(begin_forward(microbatches, "rank")())
         is_hard = losses >= losses.quantile(1 - self._share)
-        return dataclasses.replace(self.divide(batch), target=(batch.target, is_hard), target_layout=None)
+        return dataclasses.replace(microbatches, target=(batch.target, is_hard), target_layout=None)
 
     def summarize(self, purpose, output, target):
         return functional.cross_entropy(output.cpu(), target, reduction="none")

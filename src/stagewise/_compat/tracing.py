@@ -37,10 +37,6 @@ def is_in_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def is_in_functorch() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def is_in_checkpoint() -> bool:
     """Return whether this code runs under torch.utils.checkpoint with use_reentrant=False."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

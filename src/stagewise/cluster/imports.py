@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from stagewise.config.instantiate import targets
+from stagewise.config.keys import flat_keys
 from stagewise.config.schema import Spec
-from stagewise.config.spec import flat_keys
 
 _SECTIONS = (
     "model",

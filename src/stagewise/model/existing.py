@@ -17,7 +17,6 @@ from stagewise.model.builder import PLAIN, BuildOptions, BuiltLayer, ModelBuilde
 from stagewise.model.calling import Caller
 from stagewise.model.checks import check_ties, checked_state
 from stagewise.model.lazy_init import LazyInit
-from stagewise.model.tracing.graph import START
 from stagewise.planning.plan import Layer
 
 OUTPUT = "(output)"
@@ -46,7 +45,7 @@ class ModuleBuilder(ModelBuilder):
         shared = [names for names in self._names.values() if len(names) > 1]
         self.ties = [names for names in shared if isinstance(self.state[names[0]], nn.Parameter)]
         self.caller = Caller(self.model, spec)
-        self.layers = [Layer(START, (INPUT,), (OUTPUT,))]
+        self.layers = [Layer(type(self.model).__name__, (INPUT,), (OUTPUT,), begins_forward=True)]
 
     def build(self, layer: Layer, options: BuildOptions = PLAIN) -> BuiltLayer:
         options.compact(self.model, lambda tensor: self.fill([tensor]))

@@ -23,8 +23,8 @@ from stagewise.pipeline.finite import is_finite
 from stagewise.pipeline.scoring import Scoring
 from stagewise.pipeline.stage import Stage
 from stagewise.pipeline.ties import Ties
-from stagewise.pipeline.views import pack, unpack
-from stagewise.planning.plan import Edge
+from stagewise.pipeline.views import restore_views, split_views
+from stagewise.planning.plan import Edge, sources_of
 from stagewise.planning.schedule import BACKWARD, FORWARD, WAIT, WEIGHTS, Pass
 from stagewise.planning.transfers import Launch
 from stagewise.transport.staging import all_to_device
@@ -89,7 +89,7 @@ class Executor:
             values[INPUT] = all_to_device(work.inputs.pop(0), stage.device)
         for edge in stage.incoming:
             entries.append(StageInput(arrived.pop(0), stage.device))
-            values.update(zip(edge.values, unpack(entries[-1].take()), strict=True))
+            values.update(zip(edge.values, restore_views(entries[-1].take()), strict=True))
         with work.ties.handing_on_changes(stage.index, f"{work.label}/{microbatch}"):
             stage.forward(values, (*work.seed_words, microbatch), entering)
         if stage.is_last and work.scoring:
@@ -104,11 +104,12 @@ class Executor:
 
     def _hand_on(self, edge: Edge, microbatch: int, values: list[Any]) -> StageOutput:
         try:
-            packed = pack(values, edge.keeps_views)
-            self._send(edge.target, edge, microbatch, ">", packed)
-            return StageOutput(packed)
+            sendable = split_views(values, edge.keeps_views)
+            self._send(edge.target, edge, microbatch, ">", sendable)
+            return StageOutput(sendable)
         except StagewiseError as error:
-            raise StagewiseError(f"the output of {listing(edge.values)} cannot cross the cut: {error}") from None
+            layers = listing(sources_of(edge.values))
+            raise StagewiseError(f"the output of {layers} cannot cross the cut: {error}") from None
 
     def _backward(self, stage: Stage, microbatch: int) -> None:
         entries, exits = self._open.pop((stage.index, microbatch))

@@ -107,7 +107,7 @@ class Stage:
 
     def _call(self, built: BuiltLayer, seed_words: tuple[object, ...], inputs: Sequence[Any]) -> Sequence[Any]:
         if self._draws_random and built.layer.name in self._not_simple:
-            reseed(*seed_words, built.layer.name, device=self.device)
+            reseed(*seed_words, built.layer.seed_name, device=self.device)
         # These are entered here, so that a recomputed pass has them too.
         with self.precision() if self._recompute else contextlib.nullcontext(), self._watching(built.layer.name):
             return built.call(*inputs)

@@ -10,8 +10,8 @@ from stagewise._compat.dispatch import base_of
 from stagewise.common.tree import flatten, unflatten
 
 
-def pack(values: list[Any], keeps_views: bool) -> Any:
-    """Pack the values differentiably for `unpack`. They stay as they are if all tensors are contiguous and apart."""
+def split_views(values: list[Any], keeps_views: bool) -> Any:
+    """Split views differentiably into their bases and recipes. Contiguous tensors that share nothing need none."""
     skeleton, tensors = flatten(values)
     carriers = _shared_bases(tensors) if keeps_views else {}
     if not carriers and all(tensor.layout != torch.strided or tensor.is_contiguous() for tensor in tensors):
@@ -31,12 +31,12 @@ def pack(values: list[Any], keeps_views: bool) -> Any:
     return {"skeleton": skeleton, "recipes": recipes, "tensors": list(sent.values())}
 
 
-def unpack(packed: Any) -> list[Any]:
-    if isinstance(packed, list):
-        return packed
+def restore_views(sent: Any) -> list[Any]:
+    if isinstance(sent, list):
+        return sent
     tensors, own_memory = [], dict[int, Tensor]()
-    for number, kind, *recipe in packed["recipes"]:
-        source = packed["tensors"][number]
+    for number, kind, *recipe in sent["recipes"]:
+        source = sent["tensors"][number]
         if kind == "axes":
             tensors.append(source if recipe == sorted(recipe) else source.permute(recipe))
             continue
@@ -44,7 +44,7 @@ def unpack(packed: Any) -> list[Any]:
             own_memory[number] = source.clone(memory_format=torch.contiguous_format)
         base = own_memory[number] if recipe[3] else own_memory[number].detach()
         tensors.append(base.as_strided(*recipe[:3]))
-    return unflatten(packed["skeleton"], tensors)
+    return unflatten(sent["skeleton"], tensors)
 
 
 def _memory_order(tensor: Tensor) -> list[int]:

@@ -3,7 +3,7 @@
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, in_bytes, listing
 from stagewise.planning.costs import ModelProfile
-from stagewise.planning.plan import RANDOM_STATE, Plan
+from stagewise.planning.plan import RANDOM_STATE, Plan, source_of, sources_of
 
 ALLOW = "add topology.allow_raw_input=true"
 
@@ -25,14 +25,14 @@ def objection(spec: Spec, plan: Plan, profile: ModelProfile) -> str | None:
     for name in plan.values_leaving(0):
         if name not in profile.values:
             return (
-                f"It is not known whether '{name}' holds raw input, since the layers up to it fail on a trial batch. "
-                f"Run with topology=local to see why, or {ALLOW}."
+                f"It is not known whether '{source_of(name)}' holds raw input, since the layers up to it fail on a "
+                f"trial batch. Run with topology=local to see why, or {ALLOW}."
             )
         if profile.values[name].raw:
             return (
-                f"This partition would send the raw input to another host: '{name}' has passed no layer with "
-                "parameters, or only an embedding. Cut later with partition.cuts=[LAYER], keep the layers that read it "
-                f"on worker 0 with partition.placement, or {ALLOW}."
+                f"This partition would send the raw input to another host: '{source_of(name)}' has passed no layer "
+                "with parameters, or only an embedding. Cut later with partition.cuts=[LAYER], keep the layers that "
+                f"read it on worker 0 with partition.placement, or {ALLOW}."
             )
     last = plan.stages[-1]
     if _sends_labels_gradient(spec, plan, profile):
@@ -74,14 +74,14 @@ def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> tuple[list[str], 
         return ["Nothing leaves this machine: all stages are on worker 0."], []
     traits, values, leaving = spec.action_traits, profile.values, plan.values_leaving(0)
     activations = [name for name in leaving if not name.endswith(RANDOM_STATE)]
-    shapes = [f"{name} {values[name].shapes}" if name in values else name for name in activations]
+    shapes = [source_of(name) + (f" {values[name].shapes}" if name in values else "") for name in activations]
     shapes += ["dropout's random state"] * (activations != list(leaving))
-    inputs = [f"in '{name}'" for name in activations if name not in values or values[name].raw]
+    inputs = [f"in '{source_of(name)}'" for name in activations if name not in values or values[name].raw]
     if plan.replicas > 1:
         inputs.append("each replica's share")
     sent = {"activations of each micro-batch": listing(shapes)}
     if traits.plans_for_training and plan.values_arriving(0):
-        sent["gradients of"] = listing(plan.values_arriving(0))
+        sent["gradients of"] = listing(sources_of(plan.values_arriving(0)))
     sent["prompts" if traits.generates else "inputs"] = listing(inputs)
     if traits.generates:
         sent["generated tokens"] = (

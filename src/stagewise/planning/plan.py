@@ -1,6 +1,7 @@
 """What every worker needs to know about the cut model."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,6 +19,21 @@ class Layer:
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    begins_forward: bool = False  # it is the first piece of an existing module's forward
+
+    @property
+    def seed_name(self) -> str:
+        """The name that seeds its random numbers. That of a forward's first piece may change with the cuts."""
+        return "(start)" if self.begins_forward else self.name
+
+
+def source_of(value: str) -> str:
+    """Return the name of the layer that makes this value. Messages show that, since users never named the value."""
+    return value.partition("#")[0]
+
+
+def sources_of(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(map(source_of, values)))
 
 
 @dataclass(frozen=True)
@@ -135,12 +151,11 @@ class Plan(Placement):
     def values_arriving(self, worker: int) -> list[str]:
         return [name for edge in self.edges if self._ends(edge, worker) == (False, True) for name in edge.values]
 
-    def values_between(self, one: int, other: int) -> list[str]:
+    def layers_sending_between(self, one: int, other: int) -> list[str]:
         team = self.team(one)
         ends = [{team[self.stages[stage].worker] for stage in (edge.source, edge.target)} for edge in self.edges]
-        return [
-            name for edge, pair in zip(self.edges, ends, strict=True) if pair == {one, other} for name in edge.values
-        ]
+        edges = [edge for edge, pair in zip(self.edges, ends, strict=True) if pair == {one, other}]
+        return sources_of(name for edge in edges for name in edge.values)
 
     def _ends(self, edge: Edge, worker: int) -> tuple[bool, bool]:
         return self.stages[edge.source].worker == worker, self.stages[edge.target].worker == worker

@@ -25,8 +25,8 @@ def sampled(prefix: str, tensors: Mapping[str, Tensor]) -> Record:
     return {prefix + name: values[:: len(values) // ENTRIES | 1].clone() for name, values in flat}
 
 
-def folded(parameters: Mapping[str, Tensor]) -> Record:
-    """Fold each gradient into `ENTRIES` sums, so that every one of its entries counts."""
+def gradient_sums(parameters: Mapping[str, Tensor]) -> Record:
+    """Reduce each gradient to `ENTRIES` sums, so that every one of its entries counts."""
     flat = ((name, _flat(parameter.grad)) for name, parameter in parameters.items() if parameter.grad is not None)
     return {
         GRADIENT + name: functional.pad(grad, (0, -len(grad) % ENTRIES)).view(-1, ENTRIES).sum(0) for name, grad in flat
@@ -47,7 +47,7 @@ class WorkerSamples:
         return {name: value for layer in shard.layers for name, value in sampled(prefix, shard.state_of(layer)).items()}
 
     def _take_gradients(self) -> None:
-        self._record |= folded(self._engine.shard.parameters)
+        self._record |= gradient_sums(self._engine.shard.parameters)
         self._update.before_step = lambda: None
 
     def send(self, command: Command) -> None:

@@ -13,7 +13,7 @@ from stagewise.model.no_randomness import NoRandomness
 from stagewise.model.sources import AUTOCAST_TYPES
 from stagewise.model.state import tensor_state
 from stagewise.training.optim.optimizer import ShardOptimizer
-from stagewise.training.weight_samples import FINAL, INITIAL, LOSSES, Record, folded, sampled
+from stagewise.training.weight_samples import FINAL, INITIAL, LOSSES, Record, gradient_sums, sampled
 from stagewise.unsplit.model import build_unsplit
 
 
@@ -37,6 +37,6 @@ def train_plainly(spec: Spec, batches: Iterable[Batch]) -> Record:
             losses[-1].backward()
         if spec.trainer.clip_norm:
             torch.nn.utils.clip_grad_norm_(names.values(), spec.trainer.clip_norm)
-        record |= folded(names) if step == 1 else {}
+        record |= gradient_sums(names) if step == 1 else {}
         optimizer.step(step)
     return record | weights(FINAL) | {LOSSES: torch.stack(losses).detach().float()}

@@ -19,7 +19,6 @@ from stagewise.inspection.probe.stand_ins import StandIns
 from stagewise.inspection.probe.state import State, changed_names, much_later, state_of
 from stagewise.inspection.probe.trial import Three
 from stagewise.model.builder import CPU, BuiltLayer
-from stagewise.model.tracing.graph import START
 from stagewise.model.tracing.module_state import Snapshot, same_bytes
 from stagewise.pipeline.boundary import StageInput
 from stagewise.training.optim.hooks import hold_hooks
@@ -49,7 +48,7 @@ class LayerProbe:
 
     def __init__(self, built: BuiltLayer, model_name: str, shake: bool) -> None:
         self._built, self._module = built, built.module
-        self._name = f"The forward of {model_name}" if built.layer.name == START else f"Layer '{built.layer.name}'"
+        self._name = f"The forward of {model_name}" if built.layer.begins_forward else f"Layer '{built.layer.name}'"
         self._stand_ins = StandIns(built.module, shake)
         self.has_drawn = False  # from the generators of Python, numpy or torch
         hold_hooks(built.module.parameters())
@@ -174,7 +173,7 @@ class LayerProbe:
         self._restore()
         if not self._is_unexplained((outputs[FIRST], self._run(SECOND)[0], outputs[WHOLE])):
             return f"{self._name} keeps state from one call to the next, and it is called once for each micro-batch"
-        is_traced = not self._built.runs_only_its_modules and self._built.layer.name != START
+        is_traced = not self._built.runs_only_its_modules and not self._built.layer.begins_forward
         return f"{self._name}{', with the code just after it,' * is_traced} {_MIXES}"
 
     def _is_unexplained(self, values: Three) -> bool:

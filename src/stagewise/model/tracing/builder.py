@@ -93,7 +93,7 @@ class TracedBuilder(ModelBuilder):
             outputs.append(OUTPUT)
         elif part in self._random[:-1]:
             outputs.append(f"{names[part]}{RANDOM_STATE}")
-        return Layer(names[part], tuple(inputs), tuple(outputs))
+        return Layer(names[part], tuple(inputs), tuple(outputs), begins_forward=part == 0)
 
     def _assign_to_layers(self) -> tuple[list[list[str]], list[list[str]]]:
         """Return each layer's whole submodules and single tensors. All state goes to some layer, used or not."""

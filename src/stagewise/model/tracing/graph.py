@@ -7,7 +7,6 @@ from torch import nn
 
 from stagewise.errors import StagewiseError
 
-START = "(start)"  # the first layer; no submodule can be asked for by this name
 FREE_THE_SIZE = "Use sizes only in arithmetic and as arguments of tensor operations, not in if, range() or int()"
 
 

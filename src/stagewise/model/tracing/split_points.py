@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from stagewise.config.layers import INPUT
 from stagewise.errors import StagewiseError, listing, suggest
 from stagewise.model.tracing.blocks import ancestors
-from stagewise.model.tracing.graph import START, Graph, Step
+from stagewise.model.tracing.graph import Graph, Step
 from stagewise.model.tracing.recording import Recording
 
 Barred = dict[int, str]  # by the place of a step before which there can be no cut, the reason
@@ -43,7 +44,15 @@ def find_split_points(
     for name in sorted(possible, key=lambda name: isinstance(modules[name], nn.ModuleList | nn.ModuleDict)):
         if possible[name][0] > first_weight:
             _add(chosen, name, possible[name])
-    return {START: [0] * len(traces), **dict(sorted(chosen.items(), key=lambda item: item[1]))}
+    later = dict(sorted(chosen.items(), key=lambda item: item[1]))
+    return {_first_name(model, traces[0][0], later): [0] * len(traces), **later}
+
+
+def _first_name(model: nn.Module, graph: Graph, later: dict[str, list[int]]) -> str:
+    """Name the piece before the first cut after the first submodule that it calls, or else after the forward."""
+    end = min((places[0] for places in later.values()), default=len(graph.steps))
+    called = (step.target for step in graph.steps[:end] if step.kind == "module")
+    return next((name for name in called if name not in ("", INPUT, *later)), f"{type(model).__name__}.forward")
 
 
 def _add(chosen: dict[str, list[int]], name: str, places: list[int]) -> bool:

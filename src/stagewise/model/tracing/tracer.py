@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from stagewise._compat import tracing as hooks
-from stagewise._compat.autograd import version_of
+from stagewise._compat.autograd import is_transformed, version_of
 from stagewise.model.simple import is_simple
 from stagewise.model.tracing import scalars
 from stagewise.model.tracing.arguments import (
@@ -142,7 +142,7 @@ class Tracer(TorchFunctionMode):
             raise Uncuttable("it assigns to a tensor's .data, which a trace would lose", user_lines(), IN_PLACE)
         if name in ("backward", "grad") and func.__name__ != "__get__":
             raise Uncuttable("it takes gradients by itself, which cannot cross a cut", user_lines(), "Leave that out")
-        if hooks.is_in_functorch():
+        if is_transformed():
             raise Uncuttable("it uses torch.vmap or torch.func between its blocks", user_lines(), "Use broadcasting")
         if name in _OUTSIDE_TORCH:
             problem = "it fails when it is traced, since a tensor's values leave torch"
