@@ -195,7 +195,8 @@ def test_a_pretrained_model_gets_the_text_column(tmp_path):
     assert "Use data=text" in refusal(table, tmp_path, content, processor=StandInProcessor("causal_lm"))
 
 
-CELLS = st.text('ab ü€é,;\t|"\n1.', max_size=8).map(lambda cell: f"x{cell}".strip())
+# In cp1252, "é€€" has the bytes of a UTF-8 letter, and no reader could tell. These letters never do.
+CELLS = st.text('ab ü€ö,;\t|"\n1.', max_size=8).map(lambda cell: f"x{cell}".strip())
 
 
 @given(
