@@ -151,7 +151,7 @@ def best_of_trl(directory, precision):
 
 
 def compare(directory, part, options):
-    if part == "bf16" and choose_kernels("auto", part).widens:
+    if part == "bf16" and choose_kernels("auto", part).upcasts:
         print("\nbf16 is left out, as this CPU has no instructions for it.")
         return
     one_round = {"link": link_round, "generate": generating_round}.get(part)

@@ -14,10 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 import stagewise
 from stagewise.kernels.choice import choose_kernels
+from stagewise.kernels.deferral import DeferredGradients
 from stagewise.kernels.products import use_kernels
-from stagewise.model.frozen.linear import take_over_frozen
-from stagewise.pipeline.deferral import DeferredGradients
-from stagewise.pipeline.interception import LinearInterceptor
+from stagewise.kernels.routing import TrainedRouter, route_frozen
 from stagewise.pipeline.recompute import call_recomputing
 
 from support.background import Background
@@ -40,27 +39,27 @@ def test_gradients_wait_and_are_those_of_torch(request, kind, only_modules, oned
     precision = torch.autocast("cpu", enabled=way == "autocast")
     with precision:
         expected = torch.autograd.grad(model(input).sum(), [input, *model.parameters()])
-    use_kernels(onednn, widens=False)
+    use_kernels(onednn, upcasts=False)
     request.addfinalizer(lambda: use_kernels(False, False))
-    interceptor = LinearInterceptor(deferral := DeferredGradients(model.parameters(), 1e9))
-    linears = interceptor.linears_of(model)
+    router = TrainedRouter(deferral := DeferredGradients(model.parameters(), 1e9))
+    linears = router.linears_of(model)
     assert linears == ([model[0], model[2]] if kind is nn.Linear else None)
 
     def run(inputs):
-        with precision, interceptor.watching_only(linears) if only_modules else interceptor.watching():
+        with precision, router.routing(linears if only_modules else None):
             return model(*inputs)
 
     with torch.profiler.profile() as profile:
         output = call_recomputing(run, model, [input]) if way == "recompute" else run([input])
         with deferral.collecting():
             output.sum().backward()
-        assert all(own.grad is None for own in model.parameters())
-        deferral.catch_up()
+        assert all(tensor.grad is None for tensor in model.parameters())
+        deferral.compute()
     products = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
     assert products >= 6 if onednn and way != "autocast" else not products
     tolerance = 0.02 if way == "autocast" else 1e-4
     torch.testing.assert_close(
-        [own.grad for own in (input, *model.parameters())], list(expected), atol=tolerance, rtol=tolerance
+        [tensor.grad for tensor in (input, *model.parameters())], list(expected), atol=tolerance, rtol=tolerance
     )
 
 
@@ -68,9 +67,9 @@ def test_gradients_wait_and_are_those_of_torch(request, kind, only_modules, oned
 def test_what_the_user_compiles_inside_a_layer_is_compiled_once():
     model, input, graphs = nn.Sequential(nn.Linear(192, 192), nn.Tanh()), torch.randn(8, 192), []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    interceptor = LinearInterceptor(DeferredGradients(model.parameters(), 1e9))
+    router = TrainedRouter(DeferredGradients(model.parameters(), 1e9))
     for _ in range(3):
-        with interceptor.watching_only([model[0]]):
+        with router.routing([model[0]]):
             output = compiled(input)
         torch.testing.assert_close(output, model(input))
     assert len(graphs) == 1
@@ -92,12 +91,12 @@ def test_a_linear_layer_that_the_user_has_redefined_keeps_its_meaning(request, m
         owner, name = (nn.Linear, "forward") if replaced == "method" else (functional, "linear")
         usual = getattr(owner, name)
         monkeypatch.setattr(owner, name, functools.wraps(usual)(lambda *args: 2 * usual(*args)))
-    use_kernels(onednn=True, widens=False)
+    use_kernels(onednn=True, upcasts=False)
     request.addfinalizer(lambda: use_kernels(False, False))
-    interceptor = LinearInterceptor(DeferredGradients(model.parameters(), 1e9))
-    interceptor.take_over([model] * (way == "simple"))
-    take_over_frozen(model, compiles=False)
-    with interceptor.watching_only([model]), Doubling() if replaced == "mode" else contextlib.nullcontext():
+    router = TrainedRouter(DeferredGradients(model.parameters(), 1e9))
+    router.route_simple([model] * (way == "simple"))
+    route_frozen(model, compiles=False)
+    with router.routing([model]), Doubling() if replaced == "mode" else contextlib.nullcontext():
         torch.testing.assert_close(model(input), expected)
     assert "forward" not in vars(model)
 
@@ -112,11 +111,11 @@ def test_a_linear_layer_that_the_user_has_redefined_keeps_its_meaning(request, m
     ],
 )
 def test_awkward_layers_are_exact_with_each_kernel(tmp_path, overrides):
-    uses = [own for own in USES if "schedule.recompute=true" not in overrides or own not in ("vmap", "inner gradient")]
+    uses = [use for use in USES if "schedule.recompute=true" not in overrides or use not in ("vmap", "inner gradient")]
     basics = ["trainer.kernels=onednn", "trainer.microbatches=2", "trainer.steps=5", "optimizer.lr=0.3"]
     config = compose(tmp_path, *basics, *overrides, model=wide_model(*uses), data=LARGE_BATCHES)
     assert_exact(config, tmp_path / "run")
-    assert {own["kernels"] for own in read_json(tmp_path / "run", "workers.json")} == {config.trainer.kernels}
+    assert {worker["kernels"] for worker in read_json(tmp_path / "run", "workers.json")} == {config.trainer.kernels}
 
 
 @pytest.mark.long
@@ -139,15 +138,15 @@ def as_if_measured(monkeypatch, folder, precision, seconds):
         return choose_kernels("auto", precision)
 
 
-@pytest.mark.parametrize(("seconds", "widens"), [(9.0, True), long(0.5, False)])
-def test_bf16_only_where_it_is_fast(tmp_path, monkeypatch, capsys, reference, seconds, widens):
+@pytest.mark.parametrize(("seconds", "upcasts"), [(9.0, True), long(0.5, False)])
+def test_bf16_only_where_it_is_fast(tmp_path, monkeypatch, capsys, reference, seconds, upcasts):
     exact = losses(reference())
     as_if_measured(monkeypatch, tmp_path / "cache", "bf16", {"default": 1.0, "onednn": 0.5, "bf16": seconds})
     stagewise.train(compose(tmp_path, "trainer.precision=bf16", "schedule.recompute=true"), tmp_path / "run")
-    assert ("so it computes in fp32" in capsys.readouterr().out) == widens
-    assert (losses(tmp_path / "run") == pytest.approx(exact, abs=1e-5)) == widens
-    recorded = {(own["kernels"], own["precision"]) for own in read_json(tmp_path / "run", "workers.json")}
-    assert recorded == {("onednn", "fp32" if widens else "bf16")}
+    assert ("so it computes in fp32" in capsys.readouterr().out) == upcasts
+    assert (losses(tmp_path / "run") == pytest.approx(exact, abs=1e-5)) == upcasts
+    recorded = {(worker["kernels"], worker["precision"]) for worker in read_json(tmp_path / "run", "workers.json")}
+    assert recorded == {("onednn", "fp32" if upcasts else "bf16")}
 
 
 def test_the_choice_outlasts_a_restart(tmp_path, monkeypatch):
@@ -157,7 +156,7 @@ def test_the_choice_outlasts_a_restart(tmp_path, monkeypatch):
     run.signal(1, signal.SIGKILL)
     (tmp_path / "open").touch()
     assert run.result().restarts == 1
-    assert {own["kernels"] for own in read_json(tmp_path / "run", "workers.json")} == {"onednn"}
+    assert {worker["kernels"] for worker in read_json(tmp_path / "run", "workers.json")} == {"onednn"}
 
 
 @pytest.mark.parametrize(

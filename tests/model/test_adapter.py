@@ -10,8 +10,8 @@ import stagewise
 from stagewise import StagewiseError
 from stagewise.common.extras import library
 from stagewise.config.schema import AdapterSpec
+from stagewise.kernels.routing import route_frozen
 from stagewise.model.adapter import adapt, resolve_adapter
-from stagewise.model.frozen.linear import take_over_frozen
 
 from support.chats import open_model
 from support.runs import ROOT, compose, small_data
@@ -41,17 +41,17 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_quick_way_follows_pefts_switches(change):
+def test_the_fast_path_follows_pefts_switches(change):
     plain = nn.Sequential(nn.Linear(6, 5))
     adapt(plain, resolve_adapter(AdapterSpec("lora", rank=2), dict(plain.named_modules()), (), ()))
     nn.init.normal_(plain[0].lora_B["default"].weight)
     quick, input = copy.deepcopy(plain), torch.randn(4, 6)
-    take_over_frozen(quick, compiles=False)
+    route_frozen(quick, compiles=False)
     for model in (plain, quick):
         CHANGES[change](model[0])
     torch.testing.assert_close(output := quick(input), plain(input), atol=1e-4, rtol=1e-4)
     if change in ("none", "enabled again", "scaled"):
-        assert "FrozenLinear" in output.grad_fn.name()
+        assert "_Frozen" in output.grad_fn.name()
 
 
 @pytest.fixture

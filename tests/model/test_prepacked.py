@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from stagewise.model.frozen.formats import Floats
-from stagewise.model.frozen.linear import take_over_frozen
+from stagewise.kernels.formats import Floats
+from stagewise.kernels.frozen_weight import FrozenWeight
+from stagewise.kernels.routing import route_frozen
 from stagewise.model.frozen.prepacked import Prepacked, has_fbgemm, prepack
-from stagewise.model.frozen.tensor import FrozenWeight
 
 pytestmark = pytest.mark.skipif(not has_fbgemm(), reason="FBGEMM needs an x86 CPU with AVX2")
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not has_fbgemm(), reason="FBGEMM needs an x86 CP
 def frozen_linear(values):
     layer = nn.Linear(*reversed(values.shape)).requires_grad_(False)
     layer.weight = nn.Parameter(FrozenWeight(Floats(values), tuple(values.shape), torch.float32), requires_grad=False)
-    take_over_frozen(layer, compiles=False)
+    route_frozen(layer, compiles=False)
     return layer
 
 

@@ -9,9 +9,9 @@ from torch import nn
 import stagewise
 from stagewise import StagewiseError
 from stagewise.inspection.profiling.layers import typical_times
+from stagewise.kernels.deferral import DeferredGradients
+from stagewise.kernels.routing import TrainedRouter
 from stagewise.model.cost_counter import counting_saved
-from stagewise.pipeline.deferral import DeferredGradients
-from stagewise.pipeline.interception import LinearInterceptor
 from stagewise.pipeline.recompute import call_recomputing
 from stagewise.planning.simulation import Times
 
@@ -31,7 +31,7 @@ USES = ["plain", "in place", "twice", "hook", "parametrized", "checkpoint", "inn
         ["partition=ushape"],
     ],
 )
-def test_put_off_weight_gradients_are_exact(tmp_path, overrides):
+def test_deferred_weight_gradients_are_exact(tmp_path, overrides):
     model = wide_model(*USES, "plain", tie=[["use0.linear.weight", "use9.linear.weight"]])
     assert_exact(
         compose(tmp_path, *overrides, "optimizer.lr=0.3", "trainer.clip_norm=0.5", model=model), tmp_path / "run"
@@ -58,12 +58,12 @@ def test_weight_gradients_really_wait_and_keep_to_their_bound():
     deferral = DeferredGradients(linear.parameters(), most_bytes=2 * 2 * 4 * 128 * 4)
     has_gradient = []
     for _ in range(3):
-        with LinearInterceptor(deferral):
+        with TrainedRouter(deferral):
             output = linear(torch.ones(4, 128))
         with deferral.collecting():
             output.sum().backward()
         if deferral.is_full:
-            deferral.catch_up()
+            deferral.compute()
         has_gradient.append(linear.weight.grad is not None)
     assert has_gradient == [False, False, True]
     assert (linear.weight.grad == 12).all() and (linear.bias.grad == 12).all()

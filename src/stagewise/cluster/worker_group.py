@@ -76,7 +76,7 @@ class WorkerGroup:
         for worker, assigned, answer in zip(self.workers, devices, answers, strict=True):
             kernels = pool.kernels.setdefault(worker["host"], answer.kernels)
             worker["devices"], worker["kernels"] = assigned, "onednn" if kernels.onednn else "default"
-            worker["precision"] = "fp32" if kernels.widens and set(assigned) == {"cpu"} else spec.trainer.precision
+            worker["precision"] = "fp32" if kernels.upcasts and set(assigned) == {"cpu"} else spec.trainer.precision
             if answer.inventory.trouble:
                 self._troubles[worker["host"]] = answer.inventory.trouble
 

@@ -1,1 +1,1 @@
-"""The matrix products of linear layers, and the choice of the fastest on this CPU."""
+"""How the weight of a linear layer is held and multiplied. Every layer that is rerouted ends up in `linear.linear`."""

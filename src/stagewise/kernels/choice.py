@@ -37,7 +37,7 @@ def choose_kernels(wanted: str, precision: str) -> Kernels:
         lambda folder: json.loads((folder / "seconds").read_text()),
     )
     onednn = wanted == "onednn" or seconds.get("onednn", seconds["default"]) * _CLEARLY_FASTER < seconds["default"]
-    return Kernels(onednn, widens=seconds.get(precision, 0) > _MUCH_SLOWER * seconds["default"])
+    return Kernels(onednn, upcasts=seconds.get(precision, 0) > _MUCH_SLOWER * seconds["default"])
 
 
 def _processor() -> list[str]:

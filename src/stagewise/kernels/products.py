@@ -13,23 +13,23 @@ from stagewise._compat.dispatch import onednn_linear
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SMALLEST_WORK = 1 << 21  # multiplications; below this, calling oneDNN costs more than it saves
-_onednn = _widens = False
+_onednn = _upcasts = False
 
 
-def use_kernels(onednn: bool, widens: bool) -> None:
-    """Set this process's kernels. With `widens`, the CPU upcasts to fp32 where 16 bits are asked for."""
-    global _onednn, _widens
-    _onednn, _widens = onednn, widens
+def use_kernels(onednn: bool, upcasts: bool) -> None:
+    """Set this process's kernels. With `upcasts`, the CPU upcasts to fp32 where 16 bits are asked for."""
+    global _onednn, _upcasts
+    _onednn, _upcasts = onednn, upcasts
 
 
 def in_precision(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if precision not in AUTOCAST_TYPES:
         return contextlib.nullcontext()
-    return _widening() if _widens and device.type == "cpu" else torch.autocast(device.type, AUTOCAST_TYPES[precision])
+    return _upcasting() if _upcasts and device.type == "cpu" else torch.autocast(device.type, AUTOCAST_TYPES[precision])
 
 
 @contextlib.contextmanager
-def _widening() -> Iterator[None]:
+def _upcasting() -> Iterator[None]:
     """Autocast to fp32, since other stages may send 16 bits. torch.autocast itself accepts only 16-bit types."""
     with torch.autocast("cpu", torch.bfloat16):
         torch.set_autocast_dtype("cpu", torch.float32)
@@ -52,14 +52,6 @@ def _row_major(matrix: Tensor) -> Tensor:
     if matrix.is_contiguous() or not matrix.T.is_contiguous():
         return matrix
     return torch.channel_shuffle(matrix.T.view(1, 1, 1, -1).permute(0, 3, 1, 2), matrix.shape[1]).view(matrix.shape)
-
-
-def project_into(out: Tensor, rows: Tensor, weight: Tensor) -> None:
-    """Write `rows @ weight.T` into `out`, which may be some columns of a wider matrix."""
-    if _onednn or not rows.is_cpu:
-        out.copy_(project(rows, weight))
-    else:
-        torch.mm(rows, weight.T, out=out)
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

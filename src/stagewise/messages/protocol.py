@@ -94,7 +94,7 @@ class Kernels:
     """How a host's CPU computes matrix products."""
 
     onednn: bool = False  # for fp32, in place of torch's default
-    widens: bool = False  # it computes in fp32 where trainer.precision asks for 16 bits
+    upcasts: bool = False  # it computes in fp32 where trainer.precision asks for 16 bits
 
 
 @dataclass(frozen=True)

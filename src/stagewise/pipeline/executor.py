@@ -141,9 +141,9 @@ class Executor:
             return
         self._timeline.enter(WEIGHTS, stage.index, microbatch)
         if self._reducer and microbatch == self._work.microbatches[-1]:
-            stage.deferral.catch_up(functools.partial(self._reducer.complete, stage))
+            stage.deferral.compute(functools.partial(self._reducer.complete, stage))
         else:
-            stage.deferral.catch_up()
+            stage.deferral.compute()
 
     def _send(self, stage: int, edge: Edge, microbatch: int, direction: str, value: Any) -> None:
         self._exchange.send(self._ranks[stage], self._key(edge, microbatch, direction), value, lossy=True)

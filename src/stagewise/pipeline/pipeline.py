@@ -12,7 +12,7 @@ import torch
 from stagewise.config.schema import Spec
 from stagewise.devices.selection import peak_memory
 from stagewise.errors import StagewiseError, listing
-from stagewise.model.frozen.tensor import FrozenWeight
+from stagewise.kernels.frozen_weight import FrozenWeight
 from stagewise.model.loss import Loss
 from stagewise.model.shard import ModelShard
 from stagewise.pipeline.commands import Command, CommandQueue, combining_for

@@ -14,13 +14,13 @@ from stagewise.common.tree import describe
 from stagewise.config.schema import Spec
 from stagewise.devices.selection import is_out_of_memory, out_of_memory_advice
 from stagewise.errors import StagewiseError, listing
+from stagewise.kernels.deferral import DeferredGradients, is_worth_deferring
 from stagewise.kernels.products import in_precision, uses_onednn
+from stagewise.kernels.routing import TrainedRouter
 from stagewise.model.builder import BuiltLayer
 from stagewise.model.shard import ModelShard
 from stagewise.model.simple import is_simple
-from stagewise.pipeline.deferral import DeferredGradients
 from stagewise.pipeline.finite import is_finite
-from stagewise.pipeline.interception import LinearInterceptor, is_worth_deferring
 from stagewise.pipeline.recompute import call_recomputing
 from stagewise.planning.plan import Plan, StagePlan
 from stagewise.planning.schedule import ZERO_BUBBLE
@@ -31,12 +31,12 @@ from stagewise.storage.weights import LOSS
 class Stage:
     """Consecutive layers on one device, with their forward and backward pass for one micro-batch."""
 
-    def __init__(self, own: StagePlan, plan: Plan, shard: ModelShard, spec: Spec, device: torch.device) -> None:
-        self.index, self.device = own.index, device
-        self.is_last = own.index == len(plan.stages) - 1
-        self.incoming = [edge for edge in plan.edges if edge.target == own.index]
-        self.outgoing = [edge for edge in plan.edges if edge.source == own.index]
-        self._layers = [shard.layers[name] for name in own.layers]
+    def __init__(self, stage: StagePlan, plan: Plan, shard: ModelShard, spec: Spec, device: torch.device) -> None:
+        self.index, self.device = stage.index, device
+        self.is_last = stage.index == len(plan.stages) - 1
+        self.incoming = [edge for edge in plan.edges if edge.target == stage.index]
+        self.outgoing = [edge for edge in plan.edges if edge.source == stage.index]
+        self._layers = [shard.layers[name] for name in stage.layers]
         self.output = self._layers[-1].layer.outputs[-1]
         self._not_simple = {
             built.layer.name for built in self._layers if not (built.runs_only_its_modules and is_simple(built.module))
@@ -60,22 +60,21 @@ class Stage:
         deferral = DeferredGradients(self.trained, spec.schedule.defer_mb * 2**20)
         self.deferral = deferral if reroutes and plan.schedule == ZERO_BUBBLE else None
         self._has_kernels = reroutes and uses_onednn() and device.type == "cpu"
-        self._interceptor = LinearInterceptor(deferral) if self.deferral or self._has_kernels else None
+        self._router = TrainedRouter(deferral) if self.deferral or self._has_kernels else None
         is_plain = not (self._not_simple or self._has_kernels or self._recompute or self._precision != "fp32")
-        if self._interceptor and is_plain:
-            self._interceptor.take_over(module for built in self._layers for module in built.module.modules())
-            self._interceptor = None  # the modules now defer by themselves, so nothing need watch them
+        if self._router and is_plain:
+            self._router.route_simple(module for built in self._layers for module in built.module.modules())
+            self._router = None  # the modules now defer by themselves, so nothing need watch them
         self._linears = {
-            built.layer.name: self._interceptor.linears_of(built.module)
+            built.layer.name: self._router.linears_of(built.module)
             for built in self._layers
-            if self._interceptor and built.runs_only_its_modules
+            if self._router and built.runs_only_its_modules
         }
 
-    def _watching(self, layer: str) -> contextlib.AbstractContextManager[Any]:
-        if not (self._interceptor and (self._has_kernels or torch.is_grad_enabled())):
-            return contextlib.nullcontext()
-        linears = self._linears.get(layer)
-        return self._interceptor.watching_only(linears) if linears else self._interceptor.watching()
+    def _routing(self, layer: str) -> contextlib.AbstractContextManager[Any]:
+        if self._router and (self._has_kernels or torch.is_grad_enabled()):
+            return self._router.routing(self._linears.get(layer))
+        return contextlib.nullcontext()
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return in_precision(self._precision, self.device)
@@ -109,7 +108,7 @@ class Stage:
         if self._draws_random and built.layer.name in self._not_simple:
             reseed(*seed_words, built.layer.seed_name, device=self.device)
         # These are entered here, so that a recomputed pass has them too.
-        with self.precision() if self._recompute else contextlib.nullcontext(), self._watching(built.layer.name):
+        with self.precision() if self._recompute else contextlib.nullcontext(), self._routing(built.layer.name):
             return built.call(*inputs)
 
     def backward(self, roots: Sequence[tuple[Any, torch.Tensor | None]]) -> None:
@@ -125,7 +124,7 @@ class Stage:
     def suspects(self) -> list[str]:
         """Return the last layer with a non-finite gradient, and those after it up to one with finite gradients."""
         if self.deferral:
-            self.deferral.catch_up()
+            self.deferral.compute()
         names: list[str] = []
         for built in reversed(self._holders):
             gradients = [param.grad for param in built.module.parameters() if param.grad is not None]

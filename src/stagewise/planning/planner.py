@@ -199,8 +199,8 @@ class Planner:
                 )
             if training and plan.schedule == ZERO_BUBBLE:
                 deferring = sum(layer.activation_bytes for layer in layers if _defers(layer))
-                put_off = most_held(actions[stage.worker], stage.index, WEIGHTS) * deferring
-                activations += min(put_off, spec.schedule.defer_mb * 2**20)
+                deferred = most_held(actions[stage.worker], stage.index, WEIGHTS) * deferring
+                activations += min(deferred, spec.schedule.defer_mb * 2**20)
             activations = activations * profile.longest_ratio + max(layer.passing_bytes for layer in layers)
             memory.append(StageMemory(state - _counted_twice(layers), activations, sum(map(self._cache_bytes, layers))))
         return memory

@@ -11,10 +11,10 @@ import torch
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch, Loader
 from stagewise.data.microbatches import Microbatches, join, split
+from stagewise.kernels.routing import route_frozen
 from stagewise.messages.control import Control, Stopped
 from stagewise.messages.protocol import Caveat, Progress, Traced
 from stagewise.model.builder import BuildOptions, ModelBuilder
-from stagewise.model.frozen.linear import take_over_frozen
 from stagewise.model.no_randomness import NoRandomness
 from stagewise.model.shard import ModelShard
 from stagewise.model.sources import open_builder
@@ -78,7 +78,7 @@ class Engine:
             options |= dict.fromkeys(stage.layers, building)
         shard = ModelShard(builder, options, self._loss.layer if self._loss else None)
         for built in shard.layers.values():
-            take_over_frozen(built.module, spec.trainer.compile)
+            route_frozen(built.module, spec.trainer.compile)
         return shard
 
     @torch.no_grad()

@@ -16,8 +16,8 @@ from stagewise.common.tracebacks import describe_exception
 from stagewise.config.typed import convert
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.conversion import read_tensor
+from stagewise.kernels.formats import compact
 from stagewise.model.builder import CPU
-from stagewise.model.frozen.formats import compact
 from stagewise.storage.merging import Merge, Rows
 from stagewise.training.checkpoint.tensor_store import read_stored
 

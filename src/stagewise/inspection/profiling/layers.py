@@ -123,7 +123,7 @@ class _Trial:
             self._stage.backward(roots)
         stopwatch.enter(WEIGHTS)
         if self._stage.deferral:
-            self._stage.deferral.catch_up()
+            self._stage.deferral.compute()
         stopwatch.enter(UPDATE)
         self._optimizer.step(1)
         seconds: defaultdict[str, float] = defaultdict(float)

@@ -26,9 +26,9 @@ def speed_here(spec: Spec) -> tuple[float, Gpu | None]:
             rate = flops_per_second(torch.device(name), dtype or torch.float32)
             return rate / sharing, Gpu(gpu.identity, gpu.name, gpu.memory // sharing)
     kernels = choose_kernels(spec.trainer.kernels, spec.trainer.precision)
-    use_kernels(kernels.onednn, kernels.widens)
+    use_kernels(kernels.onednn, kernels.upcasts)
     torch.set_num_threads(spec.trainer.threads or spec.topology.cpus or max(1, torch.get_num_threads() // workers))
-    return flops_per_second(CPU, dtype if dtype and not kernels.widens else torch.float32), None
+    return flops_per_second(CPU, dtype if dtype and not kernels.upcasts else torch.float32), None
 
 
 def flops_per_second(device: torch.device, dtype: torch.dtype = torch.float32) -> float:

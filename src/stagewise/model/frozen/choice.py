@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from stagewise._compat.modules import has_own_state_protocol
+from stagewise.kernels.formats import compact
 from stagewise.kernels.products import is_fused_experts, is_linear
 from stagewise.model.builder import CPU, ModelBuilder
-from stagewise.model.frozen.formats import compact
 from stagewise.model.shard import is_frozen
 from stagewise.storage.peft_format import adapted_module
 
@@ -42,7 +42,7 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
     head = model.get_output_embeddings() if spec.name and model else None
     exact = tuple(f"{path}." for path, part in model.named_modules() if part is head) if head and model else ()
     # The user's own loading code must see the real tensors.
-    own_loading = [f"{path}.".lstrip(".") for path, part in holder.named_modules() if has_own_state_protocol(part)]
+    custom_loading = [f"{path}.".lstrip(".") for path, part in holder.named_modules() if has_own_state_protocol(part)]
     # The layers that share a weight might round it differently, and between workers it is not rounded at all.
     shared = _shared(builder, holder) if spec.frozen_dtype not in ("stored", "fp32") and not spec.name else set()
     for path, module in holder.named_modules():
@@ -52,7 +52,7 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
             if not (is_plain and parameter.is_floating_point() and parameter.dim() > 1) or id(parameter) in shared:
                 continue
             if (spec.resolved_adapter and adapted_module(name)) or (
-                not spec.name and name.startswith(tuple(own_loading))
+                not spec.name and name.startswith(tuple(custom_loading))
             ):
                 continue
             is_experts = bool(spec.name) and parameter.dim() == 3 and is_fused_experts(module)

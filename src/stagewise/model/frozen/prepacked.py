@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor, nn
 
+from stagewise.kernels.formats import Floats, Matrix
+from stagewise.kernels.frozen_weight import FrozenWeight
 from stagewise.kernels.products import computing_type
-from stagewise.model.frozen.formats import Floats, Matrix
-from stagewise.model.frozen.tensor import FrozenWeight
 
 _BLOCK = 512  # FBGEMM pads a row to a multiple of this
 _TILE = 1 << 21  # entries that are in fp32 at a time, on each thread, while they are packed
@@ -34,14 +34,15 @@ class Prepacked(Matrix):
         ]
 
     def project(self, rows: Tensor) -> Tensor:
-        """Return `rows @ matrix.T`, in fp32."""
+        if rows.dtype is not torch.float32:
+            return super().project(rows)
         parts = [torch.ops.quantized.linear_dynamic_fp16.default(rows, tile) for tile in self._tiles]
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).div_(self._scale)
 
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         tiles = self._tiles[start // self._height : math.ceil(stop / self._height)]
-        wide = torch.cat([torch.ops.quantized.linear_unpack_fp16(tile)[0] for tile in tiles])
-        return wide[start % self._height :][: stop - start].div_(self._scale).to(dtype)
+        values = torch.cat([torch.ops.quantized.linear_unpack_fp16(tile)[0] for tile in tiles])
+        return values[start % self._height :][: stop - start].div_(self._scale).to(dtype)
 
 
 def has_fbgemm() -> bool:

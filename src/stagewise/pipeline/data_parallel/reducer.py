@@ -34,7 +34,7 @@ class Reducer:
         self._ending: Stage | None = None
         self._complete: set[int] = set()
         self._under_way: list[_Bucket] = []
-        # Hook the autograd nodes, since a hook on a parameter would keep `LinearInterceptor` away.
+        # Hook the autograd nodes, since a hook on a parameter would keep `TrainedRouter` away.
         self._nodes = [get_gradient_edge(part).node for part in found]
         for node, part in zip(self._nodes, found, strict=True):
             node.register_hook(functools.partial(self._accumulated, part))

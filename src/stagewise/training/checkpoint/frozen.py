@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from stagewise.devices.allocator import release_freed_memory
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.conversion import read_tensor
+from stagewise.kernels.formats import Floats, compact
+from stagewise.kernels.frozen_weight import FrozenWeight
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.frozen.choice import candidates
-from stagewise.model.frozen.formats import Floats, compact
-from stagewise.model.frozen.tensor import FrozenWeight
 from stagewise.model.shard import ModelShard
 from stagewise.storage.weights import LOSS, PART_SEPARATOR
 from stagewise.training.checkpoint.tensor_store import TensorStore, dtype_of
@@ -28,12 +28,12 @@ class FrozenWeights:
         builder: ModelBuilder,
         tensors: TensorStore,
         expected: Mapping[str, str],
-        kept_wide: Collection[str],
+        written: Collection[str],
         trains: bool,
     ) -> None:
-        """`expected` has the fingerprints of the run being continued. Weights in `kept_wide` get written to."""
+        """`expected` has the fingerprints of the run being continued. The model changes those in `written`."""
         self._builder, self._spec, self._tensors = builder, builder.spec, tensors
-        self._expected, self._kept_wide, self._trains = expected, kept_wide, trains
+        self._expected, self._written, self._trains = expected, written, trains
         self._lasting = {name.partition(PART_SEPARATOR)[0] for name, stored in tensors.stored.items() if stored.stamp}
         self._types = {name.partition(PART_SEPARATOR)[0]: dtype_of(stored) for name, stored in tensors.stored.items()}
         self._fingerprints: dict[int, str] = {}  # this and the next are keyed by each frozen parameter's id
@@ -54,16 +54,16 @@ class FrozenWeights:
             form = entry.form(
                 self._spec.frozen_dtype, self._types.get(self._spec.stored_name(entry.name), weight.dtype)
             )
-            if not form or type(weight) is not nn.Parameter or self._builder.canonical(entry.name) in self._kept_wide:
+            if not form or type(weight) is not nn.Parameter or self._builder.canonical(entry.name) in self._written:
                 continue
             if (value := self._stored(entry.name)) is None:
                 initialise(weight)
                 value = weight.data
             if self._trains or self._expected:
                 self._fingerprints[id(weight)] = fingerprint(value)
-            small = FrozenWeight(compact(value, form, device), tuple(weight.shape), weight.dtype)
+            held = FrozenWeight(compact(value, form, device), tuple(weight.shape), weight.dtype)
             # Swapping keeps the parameter's identity, so every reference to it stays valid.
-            torch.utils.swap_tensors(weight, nn.Parameter(small, requires_grad=False))
+            torch.utils.swap_tensors(weight, nn.Parameter(held, requires_grad=False))
         self._loaded |= {
             name for name, param in holder.named_parameters(remove_duplicate=False) if isinstance(param, FrozenWeight)
         }
@@ -129,7 +129,7 @@ def check_fingerprint(name: str, found: str, expected: Mapping[str, str]) -> Non
 def _values_of(weight: Tensor) -> Tensor:
     if not isinstance(weight, FrozenWeight):
         return weight.detach()
-    return weight.matrix.values.view(weight.shape) if isinstance(weight.matrix, Floats) else weight.widened()
+    return weight.matrix.values.view(weight.shape) if isinstance(weight.matrix, Floats) else weight.materialize()
 
 
 def fingerprint(values: Tensor) -> str:

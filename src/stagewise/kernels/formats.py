@@ -1,25 +1,31 @@
-"""The compact formats of a weight. It counts as a matrix, with all its axes but the last as the rows."""
+"""The formats that a frozen weight is held in. Each decides how it is multiplied.
+
+A weight counts as a matrix, with all its axes but the last as the rows.
+"""
 
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stagewise.common.extras import library
-from stagewise.kernels.products import uses_onednn
+from stagewise.kernels.products import add_product, project, uses_onednn
 
 _NF4_BLOCK = 64  # entries that share one scale
 # This many entries are converted at a time. A CPU thread's share stays in its cache; a GPU wants few, large products.
 _CPU_TILE, _DEVICE_TILE = 1 << 18, 1 << 26
 _FEWEST_ROWS = 256  # of a tile; with fewer, going through the input again for each would cost more
+_FEW_ROWS, _VECTOR = range(7, 33), 16
 _scratch: dict[torch.dtype, Tensor] = {}
 
 
 class Matrix(ABC):
-    """A compact weight, which gives any of its rows in a floating-point type."""
+    """A weight that gives any of its rows in a floating-point type. Products convert it a tile at a time."""
 
     shape: tuple[int, int]
     device: torch.device
@@ -35,6 +41,35 @@ class Matrix(ABC):
         for part in _tiles(self.shape, self.device):
             yield part, self.rows(part.start, part.stop, dtype)
 
+    def project(self, rows: Tensor) -> Tensor:
+        """Return `rows @ matrix.T`."""
+        count, is_mkl = rows.shape[0], rows.is_cpu and not uses_onednn()
+        if count in _FEW_ROWS and is_mkl and rows.dtype is torch.float32:
+            # With few rows, as in decoding, MKL is faster with the weight on the left and a full vector on the right.
+            columns = functional.pad(rows.T, (0, -count % _VECTOR)).contiguous()
+            output = rows.new_empty(self.shape[0], columns.shape[1])
+            for part, tile in self.tiles(rows.dtype):
+                torch.mm(tile, columns, out=output[part])
+            return output.T[:count].clone(memory_format=torch.contiguous_format)
+        for part, tile in self.tiles(rows.dtype):
+            if part.stop - part.start == self.shape[0]:
+                return project(rows, tile)
+            output = output if part.start else rows.new_empty(count, self.shape[0])
+            if is_mkl:
+                torch.mm(rows, tile.T, out=output[:, part])
+            else:
+                output[:, part] = project(rows, tile)
+        return output
+
+    def times(self, rows: Tensor) -> Tensor:
+        """Return `rows @ matrix`. The tiles' products are summed in fp32, as one product would be."""
+        total: Any = None
+        for part, tile in self.tiles(rows.dtype):
+            if part.stop - part.start == self.shape[0]:
+                return project(rows, tile.T)
+            total = add_product(total, rows[:, part], tile).to(torch.promote_types(rows.dtype, torch.float32))
+        return total.to(rows.dtype)
+
 
 def _tiles(shape: tuple[int, int], device: torch.device) -> list[slice]:
     entries = _CPU_TILE * torch.get_num_threads() * (4 if uses_onednn() else 1)  # oneDNN takes longer to call
@@ -48,11 +83,11 @@ def _even_parts(rows: int, about: int) -> list[slice]:
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def _room_to_widen(narrow: Tensor, dtype: torch.dtype) -> Tensor:
+def _scratch_for(stored: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the scratch buffer that all tiles are upcast into. Allocating for each would cost more than the copy."""
-    if len(_scratch.get(dtype, ())) < narrow.numel():
-        _scratch[dtype] = torch.empty(2 * narrow.numel(), dtype=dtype, device=narrow.device)
-    return _scratch[dtype][: narrow.numel()].view(narrow.shape)
+    if len(_scratch.get(dtype, ())) < stored.numel():
+        _scratch[dtype] = torch.empty(2 * stored.numel(), dtype=dtype, device=stored.device)
+    return _scratch[dtype][: stored.numel()].view(stored.shape)
 
 
 class Floats(Matrix):
@@ -75,8 +110,8 @@ class Floats(Matrix):
             return super().tiles(dtype)
         if dtype not in self._steps:
             parts = [(part, self.values[part]) for part in _tiles(self.shape, self.device)]
-            self._steps[dtype] = [(part, narrow, _room_to_widen(narrow, dtype)) for part, narrow in parts]
-        return ((part, wide.copy_(narrow)) for part, narrow, wide in self._steps[dtype])
+            self._steps[dtype] = [(part, stored, _scratch_for(stored, dtype)) for part, stored in parts]
+        return ((part, upcast.copy_(stored)) for part, stored, upcast in self._steps[dtype])
 
 
 class Int8(Matrix):
@@ -106,7 +141,7 @@ class Nf4(Matrix):
         self._scales = torch.empty(blocks, device=device)
         for part in _tiles(self.shape, values.device):
             flat = values[part].flatten().float()
-            flat = torch.nn.functional.pad(flat, (0, -len(flat) % _NF4_BLOCK))
+            flat = functional.pad(flat, (0, -len(flat) % _NF4_BLOCK))
             codes, scales = torch.ops.bitsandbytes.quantize_4bit(flat, _NF4_BLOCK, "nf4", torch.uint8)
             first = part.start * self.shape[1] // _NF4_BLOCK
             self._codes[first : first + len(scales)] = codes.view(len(scales), -1)
@@ -116,10 +151,10 @@ class Nf4(Matrix):
         begin, end = start * self.shape[1], stop * self.shape[1]
         blocks = slice(begin // _NF4_BLOCK, -(-end // _NF4_BLOCK))
         scales = self._scales[blocks]
-        wide = torch.ops.bitsandbytes.dequantize_4bit(
+        values = torch.ops.bitsandbytes.dequantize_4bit(
             self._codes[blocks].view(-1, 1), scales, _NF4_BLOCK, "nf4", (len(scales), _NF4_BLOCK), dtype
         )
-        return wide.view(-1)[begin % _NF4_BLOCK :][: end - begin].view(stop - start, -1)
+        return values.view(-1)[begin % _NF4_BLOCK :][: end - begin].view(stop - start, -1)
 
 
 def compact(values: Tensor, form: str, device: torch.device) -> Matrix:

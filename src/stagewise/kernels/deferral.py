@@ -7,9 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stagewise.kernels.products import add_product, as_rows
+from stagewise.kernels.products import add_product
 
 _ROWS_WORTH_MERGING = 256  # a product with more rows is efficient already, and joining would only copy
+_SMALLEST_WEIGHT = 128 * 128  # below this, Python costs more than deferring saves
+
+
+def is_worth_deferring(parameter: Tensor) -> bool:
+    return parameter.dim() == 2 and parameter.numel() >= _SMALLEST_WEIGHT
 
 
 class Product(NamedTuple):
@@ -27,14 +32,14 @@ class Product(NamedTuple):
 class DeferredGradients:
     """Keeps what one stage needs to compute its weight gradients later, as the zero_bubble schedule wants.
 
-    The stage's backward passes run under `collecting`, and `LinearInterceptor` feeds it.
+    The stage's backward passes run under `collecting`, and `linear` feeds it.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], most_bytes: float) -> None:
         self.is_collecting = False
         self.parameters = list(parameters)
         self._most_bytes = most_bytes
-        self._pending: dict[tuple[int, int, bool], _Pending] = {}
+        self._pending: dict[tuple[int, int, bool], tuple[Product, list[tuple[Tensor, ...]]]] = {}
         self._held: set[int] = set()
         self._bytes = 0
         self._without_gradient = list(self.parameters)
@@ -52,14 +57,11 @@ class DeferredGradients:
                 parameter.grad = parameter.grad.clone()
         self._without_gradient = [part for part in self._without_gradient if part.grad is None]
 
-    def put_off(self, product: Product, input: Tensor, gradient: Tensor) -> None:
+    def defer(self, product: Product, rows: Tensor, gradient: Tensor) -> None:
         key = id(product.weight), id(product.bias), product.transposed
-        if (pending := self._pending.get(key)) is None:
-            pending = self._pending[key] = _Pending(product)
-            self._held.update(key[:2])
-        pending.inputs.append(input)
-        pending.gradients.append(gradient)
-        self._bytes += input.nbytes + gradient.nbytes
+        self._pending.setdefault(key, (product, []))[1].append((rows, gradient))
+        self._held.update(key[:2])
+        self._bytes += rows.nbytes + gradient.nbytes
 
     def holds(self, parameter: Tensor) -> bool:
         return id(parameter) in self._held
@@ -69,13 +71,13 @@ class DeferredGradients:
         return self._bytes > self._most_bytes
 
     @torch.no_grad()
-    def catch_up(self, computed: Callable[[Tensor | None], None] = lambda _: None) -> None:
+    def compute(self, computed: Callable[[Tensor | None], None] = lambda _: None) -> None:
         """Compute the deferred gradients in the order of a backward pass, and call `computed` with each parameter."""
         for key in list(self._pending):
-            pending = self._pending.pop(key)
-            pending.compute()
-            computed(pending.product.weight)
-            computed(pending.product.bias)
+            product, pairs = self._pending.pop(key)
+            _accumulate(product, pairs)
+            computed(product.weight)
+            computed(product.bias)
         self._held.clear()
         self._bytes = 0
         self._without_gradient = [part for part in self._without_gradient if part.grad is None]  # ours need no clone
@@ -84,24 +86,15 @@ class DeferredGradients:
         self._without_gradient = list(self.parameters)
 
 
-class _Pending:
-    def __init__(self, product: Product) -> None:
-        self.product = product
-        self.inputs: list[Tensor] = []
-        self.gradients: list[Tensor] = []
-
-    def compute(self) -> None:
-        weight, bias, _ = self.product
-        inputs, gradients = ([as_rows(tensor) for tensor in held] for held in (self.inputs, self.gradients))
-        # A product in 16 bits is rounded, so merging those would make the result depend on the schedule.
-        is_wide = all(rows.dtype == weight.dtype for rows in inputs)
-        if len(inputs) > 1 and len(inputs[0]) < _ROWS_WORTH_MERGING and is_wide:
-            inputs, gradients = [torch.cat(inputs)], [torch.cat(gradients)]
-        for input, gradient in zip(inputs, gradients, strict=True):
-            total = add_product(
-                None if weight.grad is None else weight.grad.to_dense(), *self.product.factors(input, gradient)
-            )
-            is_like = total.dtype == weight.dtype and total.stride() == weight.stride()
-            weight.grad = total if is_like else torch.empty_like(weight).copy_(total)
-            if bias is not None:
-                bias.grad = gradient.sum(0).to(bias.dtype) if bias.grad is None else bias.grad.add_(gradient.sum(0))
+def _accumulate(product: Product, pairs: list[tuple[Tensor, ...]]) -> None:
+    """Add to a layer's gradients, from its input and its output's gradient in each micro-batch."""
+    weight, bias, _ = product
+    # A product in 16 bits is rounded, so merging those would make the result depend on the schedule.
+    if len(pairs) > 1 and len(pairs[0][0]) < _ROWS_WORTH_MERGING and all(r.dtype == weight.dtype for r, _ in pairs):
+        pairs = [tuple(map(torch.cat, zip(*pairs, strict=True)))]
+    for rows, gradient in pairs:
+        total = add_product(None if weight.grad is None else weight.grad.to_dense(), *product.factors(rows, gradient))
+        is_like = total.dtype == weight.dtype and total.stride() == weight.stride()
+        weight.grad = total if is_like else torch.empty_like(weight).copy_(total)
+        if bias is not None:
+            bias.grad = gradient.sum(0).to(bias.dtype) if bias.grad is None else bias.grad.add_(gradient.sum(0))

@@ -11,7 +11,7 @@ from stagewise._compat.dispatch import named_arguments, wrapper_like, written_na
 from stagewise._compat.pytree import tree_map_only
 from stagewise.common.tree import tensors_in
 from stagewise.errors import StagewiseError
-from stagewise.model.frozen.formats import Matrix
+from stagewise.kernels.formats import Matrix
 
 aten = torch.ops.aten
 _VIEWS = (aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default, aten.unsqueeze.default)
@@ -40,21 +40,21 @@ class FrozenWeight(Tensor):
         made.matrix, made.first_row, made.stored_shape, made.views = matrix, first_row, shape, views
         return made
 
-    def widened(self, dtype: torch.dtype | None = None) -> Tensor:
+    def materialize(self) -> Tensor:
         stop = self.first_row + math.prod(self.stored_shape[:-1])
-        wide = self.matrix.rows(self.first_row, stop, dtype or self.dtype).view(self.stored_shape)
+        values = self.matrix.rows(self.first_row, stop, self.dtype).view(self.stored_shape)
         for view in self.views:
-            wide = view(wide)
-        return wide
+            values = view(values)
+        return values
 
     def _like(self, dtype: torch.dtype, *views: Callable[[Tensor], Tensor]) -> "FrozenWeight":
         return FrozenWeight(self.matrix, self.stored_shape, dtype, self.first_row, (*self.views, *views))
 
-    def _still_small(self, func: Any, rest: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _still_compact(self, func: Any, rest: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if func in (aten.detach.default, aten.alias.default):
             return self._like(self.dtype)
         if func in _VIEWS:
-            return self._like(self.dtype, lambda wide: func(wide, *rest, **kwargs))
+            return self._like(self.dtype, lambda values: func(values, *rest, **kwargs))
         if func is aten._to_copy.default and (kwargs.get("device") or self.device) == self.device:  # noqa: SLF001
             dtype = kwargs.get("dtype") or self.dtype
             return self._like(dtype) if dtype.is_floating_point else None
@@ -70,12 +70,12 @@ class FrozenWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if args and isinstance(args[0], cls) and (result := args[0]._still_small(func, args[1:], kwargs)) is not None:  # noqa: SLF001
+        if args and isinstance(args[0], cls) and (result := args[0]._still_compact(func, args[1:], kwargs)) is not None:  # noqa: SLF001
             return result
         given = named_arguments(func, args, kwargs)
         if any(isinstance(tensor, cls) for name in written_names(func) for tensor in tensors_in(given[name])):
             raise StagewiseError("a frozen weight is changed in place. Set model.frozen_dtype=fp32, which allows that.")
-        args, kwargs = tree_map_only(cls, cls.widened, (args, kwargs))
+        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs))
         return func(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
