@@ -12,9 +12,9 @@ class HardExamples(Objective):
     def __init__(self, share):
         self._share = share
 
-    def prepare(self, batch, begin_forward):
+    def prepare(self, batch, forward):
         microbatches = self.divide(batch)
-        losses = torch.cat(begin_forward(microbatches, "rank")())
+        losses = torch.cat(forward(microbatches, "rank"))
         is_hard = losses >= losses.quantile(1 - self._share)
         return dataclasses.replace(microbatches, target=(batch.target, is_hard), target_layout=None)
 

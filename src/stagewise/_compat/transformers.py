@@ -18,3 +18,10 @@ def without_hub_kernels() -> AbstractContextManager[object]:
     """Refuse downloads of Hub kernels, which a few model families would fetch unasked where there is a GPU."""
     refusal = RuntimeError("stagewise downloads no kernels")
     return mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal)
+
+
+def logits_processors(model: Any, fields: dict[str, Any], start: int, prompt: Any) -> Any:
+    """Return the processors that `model.generate` would use, for an answer that begins at position `start`."""
+    config = importlib.import_module("transformers").GenerationConfig(**fields)
+    model._prepare_special_tokens(config, device="cpu", batch_size=1)
+    return model._get_logits_processor(config, start, prompt, device="cpu")

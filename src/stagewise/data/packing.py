@@ -1,11 +1,10 @@
-"""Lays chats end to end, as the input of a model that huggingface/packed.py has prepared.
+"""Lays sequences end to end, as the input of a model that huggingface/packed.py has prepared.
 
-input_ids, position_ids   [1, tokens]; positions start again with each chat
-chats                     a row for each: its tokens here, the position of the first, and its slot in the cache
+input_ids, position_ids   [1, tokens]; positions start again with each sequence
+spans                     a row for each: its tokens here, the position of the first, and its slot in the cache
 scored                    the places whose next token is wanted
 """
 
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -19,16 +18,16 @@ NO_SLOT = -1
 
 
 def packed_input(
-    chats: Sequence[Tensor], scored: Tensor | None = None, starts: Sequence[int] = (), slots: Sequence[int] = ()
+    sequences: Sequence[Tensor], scored: Tensor | None = None, starts: Sequence[int] = (), slots: Sequence[int] = ()
 ) -> dict[str, Tensor]:
-    """Lay the chats end to end. By default, each chat's last position is scored, and nothing is cached."""
-    lengths, starts = [len(chat) for chat in chats], starts or [0] * len(chats)
+    """Lay the sequences end to end. By default, the last position of each is scored, and nothing is cached."""
+    lengths, starts = list(map(len, sequences)), starts or [0] * len(sequences)
     positions = [torch.arange(start, start + length) for start, length in zip(starts, lengths, strict=True)]
     return {
-        "input_ids": torch.cat(list(chats))[None],
+        "input_ids": torch.cat(list(sequences))[None],
         "position_ids": torch.cat(positions)[None],
-        "chats": torch.tensor(list(zip(lengths, starts, slots or [NO_SLOT] * len(chats), strict=True))),
-        "scored": torch.tensor(list(itertools.accumulate(lengths))) - 1 if scored is None else scored,
+        "spans": torch.tensor(list(zip(lengths, starts, slots or [NO_SLOT] * len(lengths), strict=True))),
+        "scored": torch.tensor(lengths).cumsum(0) - 1 if scored is None else scored,
     }
 
 

@@ -103,22 +103,26 @@ class Prompts(IterableDataset[Any]):
             )
         return Prompt(messages if text is None else text, tokens)
 
-    def model_input(self, prompt: list[int], answer: list[int]) -> Any:
-        """Return a batch of one, for a model that is called on all the tokens so far."""
-        processor = self._processor
-        if not processor:
-            return torch.tensor([prompt + answer])
-        if processor.task == "causal_lm":
-            return {"input_ids": torch.tensor([prompt + answer])}
-        start = processor.generation_config.decoder_start_token_id
-        return {"input_ids": torch.tensor([prompt]), "decoder_input_ids": torch.tensor([[start, *answer]])}
+    def decode(self, tokens: list[int]) -> str:
+        if self._processor:
+            return self._processor.template.decode(tokens, with_special=False)
+        return bytes(tokens).decode(errors="replace")
 
     def __iter__(self) -> Iterator[Any]:
         # Give several tokens, since a trace would take a size of one for a constant.
-        tokens = (next(self.all()).tokens * 4)[:4]
-        example = self.model_input(tokens, tokens[:2] if self._processor else [])
-        is_plain = isinstance(example, torch.Tensor)
-        return iter([(example[0] if is_plain else {key: ids[0] for key, ids in example.items()},)] * 3)
+        tokens, processor = (next(self.all()).tokens * 4)[:4], self._processor
+        if not processor:
+            return iter([(torch.tensor(tokens),)] * 3)
+        start = processor.generation_config.decoder_start_token_id if processor.task == "seq2seq_lm" else None
+        return iter([({key: ids[0] for key, ids in uncached_input(tokens, tokens[:2], start).items()},)] * 3)
+
+
+def uncached_input(prompt: list[int], answer: list[int], decoder_start: int | None) -> dict[str, torch.Tensor]:
+    """Return a batch of one with all the tokens so far. Its keys are those that a model is traced with on chats."""
+    if decoder_start is not None:
+        return {"input_ids": torch.tensor([prompt]), "decoder_input_ids": torch.tensor([[decoder_start, *answer]])}
+    tokens = torch.tensor([prompt + answer])
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 def _speaks_in_turns(processor: Any, fitted: Mapping[str, Any] | None) -> bool:

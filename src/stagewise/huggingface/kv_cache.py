@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,14 @@ from torch import Tensor, nn
 from stagewise.planning.costs import cache_room
 
 _in_use: list["KVCache"] = []
+
+
+class Span(NamedTuple):
+    """The tokens that one sequence has in a pass: their number, the position of the first, and the sequence's slot."""
+
+    length: int
+    start: int
+    slot: int
 
 
 class KVCache:
@@ -40,8 +48,8 @@ class LayerCache:
     def __init__(self) -> None:
         self._held: list[Tensor] = []
 
-    def _make_room(self, new: tuple[Tensor, Tensor], chats: list[list[int]]) -> None:
-        slots, length = 1 + max(slot for _, _, slot in chats), max(count + start for count, start, _ in chats)
+    def _make_room(self, new: tuple[Tensor, Tensor], spans: tuple[Span, ...]) -> None:
+        slots, length = 1 + max(span.slot for span in spans), max(span.start + span.length for span in spans)
         had_slots, had_length = self._held[0].shape[::2] if self._held else (0, 0)
         if slots > had_slots or length > had_length:
             length = had_length if length <= had_length else cache_room(length)
@@ -50,31 +58,31 @@ class LayerCache:
                 room[:had_slots, :, :had_length] = old
             self._held = larger
 
-    def begin(self, key: Tensor, value: Tensor, chats: list[list[int]]) -> None:
-        self._make_room((key, value), chats)
+    def prefill(self, key: Tensor, value: Tensor, spans: tuple[Span, ...]) -> None:
+        self._make_room((key, value), spans)
         for held, new in zip(self._held, (key, value), strict=True):
-            for (length, _, slot), piece in zip(chats, new[0].split([chat[0] for chat in chats], 1), strict=True):
-                held[slot, :, :length] = piece
+            for span, piece in zip(spans, new[0].split([span.length for span in spans], 1), strict=True):
+                held[span.slot, :, : span.length] = piece
 
-    def next_tokens(
-        self, query: Tensor, key: Tensor, value: Tensor, chats: list[list[int]], window: int | None, attention: Any
+    def decode(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: tuple[Span, ...], window: int | None, attention: Any
     ) -> Tensor:
-        """Cache one new token for each chat, and return its attention output. The slots must be in rising order."""
-        self._make_room((key, value), chats)
-        slots, positions, mask = _places(tuple(map(tuple, chats)), window, query.device)
-        first, last = chats[0][2], chats[-1][2]
+        """Cache one new token for each sequence, and return its attention output. Slots must be in rising order."""
+        self._make_room((key, value), spans)
+        slots, positions, mask = _places(spans, window, query.device)
+        first, last = spans[0].slot, spans[-1].slot
         seen = []
         for held, new in zip(self._held, (key, value), strict=True):
             held[slots, :, positions] = new[0].transpose(0, 1)
-            seen.append(held[slice(first, last + 1) if last - first < len(chats) else slots, :, : mask.shape[3]])
+            seen.append(held[slice(first, last + 1) if last - first < len(spans) else slots, :, : mask.shape[3]])
         # The query heads that share a key are laid along the axis of positions.
-        grouped = query[0].transpose(0, 1).reshape(len(chats), key.shape[1], -1, query.shape[3])
-        return attention(grouped, *seen, mask).reshape(1, len(chats), query.shape[1], -1)
+        grouped = query[0].transpose(0, 1).reshape(len(spans), key.shape[1], -1, query.shape[3])
+        return attention(grouped, *seen, mask).reshape(1, len(spans), query.shape[1], -1)
 
 
 @functools.lru_cache(maxsize=1)
-def _places(chats: tuple[tuple[int, ...], ...], window: int | None, device: torch.device) -> tuple[Tensor, ...]:
-    _, positions, slots = torch.tensor(chats).unbind(1)
+def _places(spans: tuple[Span, ...], window: int | None, device: torch.device) -> tuple[Tensor, ...]:
+    _, positions, slots = torch.tensor(spans).unbind(1)
     distance = positions[:, None, None, None] - torch.arange(int(positions.max()) + 1)
     mask = (distance >= 0) & (distance < window) if window else distance >= 0
     return slots.to(device), positions.to(device), mask.to(device)

@@ -1,6 +1,6 @@
-"""Runs a causal language model on chats that lie end to end in one row, with no padding.
+"""Runs a causal language model on sequences that lie end to end in one row, with no padding.
 
-The model keeps its own layers. Only its attention is ours, which keeps the chats apart and uses generation's cache,
+The model keeps its own layers. Only its attention is ours, which keeps them apart and uses the KV cache,
 and its output layer is left to head.py. inspection/probe/packing.py checks that this is the same for the model at hand.
 """
 
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from stagewise.common.extras import library
 from stagewise.data.packing import NO_SLOT
-from stagewise.huggingface.kv_cache import cache_of
+from stagewise.huggingface.kv_cache import Span, cache_of
 from stagewise.model.cost_counter import count_cached
 
 _ATTENTION = "stagewise_packed"
@@ -28,9 +28,9 @@ def pack_model(model: Any) -> None:
     vars(model)["forward"] = functools.partial(_forward, model)
 
 
-def _forward(model: Any, input_ids: Tensor, position_ids: Tensor, chats: Tensor, scored: Tensor) -> Tensor:
+def _forward(model: Any, input_ids: Tensor, position_ids: Tensor, spans: Tensor, scored: Tensor) -> Tensor:
     """Return the last hidden states at the positions `scored`. data/packing.py explains the arguments."""
-    output = model.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False, packed_chats=chats)
+    output = model.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False, packed_spans=spans)
     hidden = output.last_hidden_state[0].index_select(0, scored)
     model.get_output_embeddings()(hidden[:0])  # an empty call is enough to make it the last layer
     return hidden
@@ -42,38 +42,35 @@ def attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    packed_chats: Tensor,
+    packed_spans: Tensor,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attend within each chat. As in transformers, heads are on the second axis, and on the third in the result."""
+    """Attend within each sequence. As in transformers, heads are on the second axis, and on the third in the result."""
     count_cached(key, value)
     if query.is_meta:  # only costs are wanted, and the usual kernel's own form gives them best
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
         return (query[..., :1] * key[..., :1] * value).transpose(1, 2).contiguous(), None
-    chats, window = _on_host(packed_chats), sliding_window
+    spans, window = _on_host(packed_spans), sliding_window
     attention = functools.partial(_attention, dropout=dropout, scale=scaling, softcap=softcap)
-    if chats[0][2] != NO_SLOT:
-        cache = cache_of(module)
-        if chats[0][1] > 0:
-            return cache.next_tokens(query, key, value, chats, window, attention), None
-        cache.begin(key, value, chats)
-    lengths = [length for length, _, _ in chats]
-    pieces = zip(*(part.split(lengths, 2) if len(chats) > 1 else [part] for part in (query, key, value)), strict=True)
+    if spans[0].slot != NO_SLOT:
+        if spans[0].start > 0:
+            return cache_of(module).decode(query, key, value, spans, window, attention), None
+        cache_of(module).prefill(key, value, spans)
+    lengths = [span.length for span in spans]
+    pieces = zip(*(part.split(lengths, 2) if len(spans) > 1 else [part] for part in (query, key, value)), strict=True)
     results = [attention(q, k, v, _window_mask(q, window)).transpose(1, 2) for q, k, v in pieces]
     return torch.cat(results, 1) if len(results) > 1 else results[0], None
 
 
-def _on_host(chats: Tensor) -> list[list[int]]:
-    """Return `chats` as lists. Copying waits for the device, so it is done once for all layers."""
-    if chats.is_cpu:
-        return chats.tolist()
-    if "listed" not in vars(chats):
-        vars(chats)["listed"] = chats.tolist()
-    return vars(chats)["listed"]
+def _on_host(spans: Tensor) -> tuple[Span, ...]:
+    """Return the rows as tuples. Copying from a device waits for it, so that is done once for all layers."""
+    if spans.is_cpu or "listed" not in vars(spans):
+        vars(spans)["listed"] = tuple(map(Span._make, spans.tolist()))
+    return vars(spans)["listed"]
 
 
 def _window_mask(query: Tensor, window: int | None) -> Tensor | None:

@@ -19,7 +19,7 @@ from stagewise.planning.costs import LayerProfile, MatrixProfile, ValueProfile
 from stagewise.planning.plan import Layer
 
 _LARGE = 1 << 16  # entries
-_LENGTHS = ("attention_mask", "position_ids", "chats", "scored")
+_LENGTHS = ("attention_mask", "position_ids", "spans", "scored")
 
 
 def profile_model(

@@ -20,6 +20,8 @@ class CommandKind(StrEnum):
     EVALUATE = "evaluate"  # the forward pass and the loss of one batch
     PREDICT = "predict"  # the forward pass alone
     FORWARD = "forward"  # a forward pass that the objective has asked for
+    GENERATE = "generate"  # a prefill or a decode step
+    FREE_CACHE = "free_cache"  # drop what generating has kept
     MEASURE = "measure"  # compute the metrics of the batches that were just evaluated
     SAMPLE = "sample"  # send worker 0 what action=verify compares
     OBSERVE = "observe"  # show the learning-rate scheduler an evaluation's score
@@ -37,6 +39,7 @@ class Command:
     last: bool = False  # no training follows this save
     score: float = 0.0
     purpose: str = ""  # what a FORWARD is for, in the objective's own words
+    instructions: Any = None  # what to do with the output where there is no loss; only last stages get it
     # `CommandQueue.issue` fills in the rest.
     label: str = ""  # starts the key of each message that the command leads to
     sizes: list[int] = field(default_factory=list)  # of the micro-batches
@@ -61,7 +64,7 @@ class CommandQueue:
         """On worker 0, send each worker its command with its share of the batch, and return worker 0's own."""
         self._number += 1
         plan = self._plan
-        fields: list[dict[str, Any]] = [{"label": str(self._number)} for _ in range(plan.workers)]
+        fields: list[dict[str, Any]] = [{"label": str(self._number), "instructions": None} for _ in range(plan.workers)]
         if pieces:
             sizes, inputs = pieces.sizes, pieces.inputs
             command = dataclasses.replace(command, sizes=sizes)
@@ -70,7 +73,7 @@ class CommandQueue:
             for rank, share in zip(plan.counterparts(0), plan.shares(len(sizes)), strict=True):
                 fields[rank]["inputs"] = inputs[share.start : share.stop]
             for rank in plan.counterparts(plan.loss_worker) if command.kind != CommandKind.PREDICT else ():
-                fields[rank] |= {**of_the_target, "counts": counts}
+                fields[rank] |= {**of_the_target, "counts": counts, "instructions": command.instructions}
         for rank in range(1, plan.workers):
             try:
                 self._exchange.send(rank, str(self._number), vars(command) | fields[rank])
@@ -81,7 +84,7 @@ class CommandQueue:
     def _count(self, command: Command, batch: Microbatches) -> dict[str, list[float]]:
         combining, sizes = combining_for(self._plan, command), command.sizes
         wanted = [*combining.counters, *combining.assumed_even]
-        if not wanted or command.kind == CommandKind.FORWARD:  # its outputs are not joined
+        if not wanted or command.kind in (CommandKind.FORWARD, CommandKind.GENERATE):  # their outputs are not joined
             return {SAMPLES: list(sizes)}
         pieces = list(zip(batch.inputs, split(batch.target, sizes, batch.target_layout), sizes, strict=True))
         counts = {counter: [count(counter, *piece) for piece in pieces] for counter in (SAMPLES, *wanted)}

@@ -11,6 +11,7 @@ import torch
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch, Loader
 from stagewise.data.microbatches import Microbatches, join, split
+from stagewise.generation.generator import Generator
 from stagewise.kernels.routing import route_frozen
 from stagewise.messages.control import Control, Stopped
 from stagewise.messages.protocol import Caveat, Progress, Traced
@@ -64,6 +65,7 @@ class Engine:
         self.shard = self._build_layers(builder, devices, tensors)
         self.pipeline = Pipeline(spec, plan, self.shard, devices, exchange, self.caveat)
         self.commands = self.pipeline.commands
+        self.generator = objective.generator = Generator(self.pipeline, builder, self._leave_training)
         self.update = Update(spec, plan, self.shard, self.pipeline.ties, exchange) if trains else None
         self._guard: BufferGuard | None = None
 
@@ -108,7 +110,9 @@ class Engine:
             CommandKind.TRAIN: self._train,
             CommandKind.EVALUATE: self._infer,
             CommandKind.PREDICT: self._infer,
-            CommandKind.FORWARD: lambda command: self._begin_forward(command)(),
+            CommandKind.FORWARD: self._forward,
+            CommandKind.GENERATE: lambda command: self.generator.run_pass(command)(),
+            CommandKind.FREE_CACHE: self.generator.free_cache,
             CommandKind.OBSERVE: self._observe,
             CommandKind.MEASURE: self._measure,
             **others,
@@ -122,7 +126,7 @@ class Engine:
 
     def train(self, batch: Batch, step: int) -> dict[str, float]:
         """Take one optimizer step, and return its line of metrics."""
-        microbatches = self._objective.prepare(batch, self.begin_forward)
+        microbatches = self._objective.prepare(batch, self.forward)
         command = Command(CommandKind.TRAIN, step, traced=self.exchange.timeline.is_on)
         return self._train(self.commands.issue(command, microbatches))
 
@@ -152,38 +156,25 @@ class Engine:
 
     # The forward passes that an objective asks for.
 
-    def begin_forward(self, microbatches: Microbatches, purpose: str) -> Callable[[], list[Any]]:
-        """Start a forward pass, and return a function that waits for each micro-batch's `Objective.summarize`."""
-        command = self.commands.issue(Command(CommandKind.FORWARD, purpose=purpose), microbatches)
-        finish = self._begin_forward(command)
+    def forward(self, microbatches: Microbatches, purpose: str) -> list[Any]:
+        """Run a forward pass, and return each micro-batch's `Objective.summarize`."""
+        self._forward(command := self.commands.issue(Command(CommandKind.FORWARD, purpose=purpose), microbatches))
+        return [summary for of_replica in self._results(command) for summary in of_replica]
 
-        def summaries() -> list[Any]:
-            finish()
-            return [summary for of_replica in self._results(command) for summary in of_replica]
-
-        return summaries
-
-    def _begin_forward(self, command: Command) -> Callable[[], None]:
+    @torch.no_grad()
+    def _forward(self, command: Command) -> None:
         objective, pipeline = self._objective, self.pipeline
         self._leave_training()
         with objective.during(command.purpose):
-            take_outputs = pipeline.begin_forward(command)
-
-        @torch.no_grad()
-        def finish() -> None:
-            with objective.during(command.purpose):
-                outputs = take_outputs()
-                if not self._loss:
-                    return
+            outputs = pipeline.forward(command, None, keeps_outputs=True)
+            if self._loss:
                 targets = split(command.target, command.sizes, command.target_layout)
                 with pipeline.precision():
                     summaries = [
                         objective.summarize(command.purpose, self._loss.restore(output), targets[number])
                         for number, output in zip(pipeline.share(command), outputs, strict=True)
                     ]
-            self.exchange.send(0, f"{command.label}/result", summaries)
-
-        return finish
+                self.exchange.send(0, f"{command.label}/result", summaries)
 
     def _leave_training(self) -> None:
         if self.update:
@@ -198,7 +189,7 @@ class Engine:
             if self._control.stop_requested:
                 raise Stopped
             is_scored = kind == CommandKind.EVALUATE
-            microbatches = objective.prepare(batch, self.begin_forward) if is_scored else objective.divide(batch)
+            microbatches = objective.prepare(batch, self.forward) if is_scored else objective.divide(batch)
             waiting.append(self.commands.issue(Command(kind, number), microbatches))
             self._infer(waiting[-1])
             self._control.send(Progress())

@@ -14,12 +14,12 @@ from torch import Tensor
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch
 from stagewise.data.microbatches import Microbatches
+from stagewise.generation.generator import Generator
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.loss import Loss
 from stagewise.planning.plan import Plan
 
-# Starts a forward pass for a purpose, and returns a function that waits for each micro-batch's summary.
-BeginForward = Callable[[Microbatches, str], Callable[[], list[Any]]]
+Forward = Callable[[Microbatches, str], list[Any]]  # runs a pass for a purpose, and returns the summaries
 
 
 class Objective:
@@ -27,6 +27,7 @@ class Objective:
 
     spec: Spec
     plan: Plan
+    generator: Generator  # `prepare` may generate with it
 
     def attach(self, spec: Spec, plan: Plan) -> None:
         """Take the spec and the plan before any other call, so that the constructor needs only the config's keys."""
@@ -35,7 +36,7 @@ class Objective:
     def divide(self, batch: Batch) -> Microbatches:
         return batch.divide(self.spec.trainer.microbatches, self.plan.smallest_microbatch)
 
-    def prepare(self, batch: Batch, begin_forward: BeginForward) -> Microbatches:
+    def prepare(self, batch: Batch, forward: Forward) -> Microbatches:
         """Return the micro-batches to train or evaluate on. Forward passes may come first, as for a reference."""
         return self.divide(batch)
 

@@ -19,8 +19,6 @@ from stagewise.inspection.profiling.links import diagnose, measure_links
 from stagewise.inspection.profiling.speed import flops_per_second
 from stagewise.kernels.products import use_kernels
 from stagewise.llm.packed_chats import PackedChats
-from stagewise.llm.readiness import get_ready
-from stagewise.llm.sampling import Sampling
 from stagewise.messages import protocol
 from stagewise.messages.control import Control, Stopped
 from stagewise.pipeline.commands import Command, CommandKind
@@ -79,7 +77,7 @@ class WorkerSession:
             checkpointer = Checkpointer(engine, tensors, self._control)
             checkpointer.restore(order.resumed)
             if self._spec.action_traits.generates:
-                get_ready(engine)
+                engine.generator.get_ready()
             samples = WorkerSamples(engine) if self._spec.action_traits.verifies else None
             context = self._context(order, engine, checkpointer, datasets, samples) if self._rank == 0 else None
             self._control.send(protocol.Ready(self._own_code() if order.compare_code else {}))
@@ -96,9 +94,7 @@ class WorkerSession:
     def _open_objective(self) -> Objective:
         spec = self._spec
         objective: Objective = PackedChats() if spec.model.packs_chats else Supervised()
-        if spec.action_traits.generates:
-            objective = Sampling()
-        elif not spec.is_supervised:
+        if not (spec.is_supervised or spec.action_traits.generates):
             objective = instantiate(spec.objective, "objective")
         if not isinstance(objective, Objective):
             raise StagewiseError(

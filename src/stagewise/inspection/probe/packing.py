@@ -56,7 +56,7 @@ def try_packing(spec: ModelSpec, seed: int, trains: bool) -> tuple[str | None, b
             return "a trial could not show that packed chats stay apart in this model", True
         try:
             pack_model(model)
-            agrees = all(_agree(packed, expected) for packed, expected in _ways(model, chats, alone, cached=not trains))
+            agrees = all(_agree(packed, expected) for packed, expected in _ways(model, chats, alone))
         except Exception as error:
             print(f"The packed model failed: {error!r}")
             return "this model's layers do not take what packing needs", True
@@ -67,13 +67,12 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= _TOLERANCE * theirs.norm())
 
 
-def _ways(model: Any, chats: list[Tensor], alone: list[Tensor], cached: bool) -> Iterator[tuple[Tensor, Tensor]]:
+def _ways(model: Any, chats: list[Tensor], alone: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     head, slots = Head(model), range(len(chats))
     yield head.logits(model(**packed_input(chats, torch.arange(sum(_LENGTHS))))), torch.cat(alone)
-    if cached:
-        model(**packed_input([chat[:-1] for chat in chats], slots=slots))
-        last = packed_input([chat[-1:] for chat in chats], None, [length - 1 for length in _LENGTHS], slots)
-        yield head.logits(model(**last)), torch.stack([logits[-1] for logits in alone])
+    model(**packed_input([chat[:-1] for chat in chats], slots=slots))
+    last = packed_input([chat[-1:] for chat in chats], None, [length - 1 for length in _LENGTHS], slots)
+    yield head.logits(model(**last)), torch.stack([logits[-1] for logits in alone])
 
 
 def _with_short_windows(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """action=generate, against transformers' own."""
 
+import json
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import stagewise
 from stagewise import StagewiseError
 
 from support.chats import conversations, generated, greedy, lora_overrides, open_model, save_chat_model, write_jsonl
+from support.generating_objective import PROMPTS as TOKEN_PROMPTS
 from support.needs import downloaded, long
 
 pytestmark = pytest.mark.usefixtures("transformers_imported")
@@ -108,3 +111,18 @@ def test_a_model_of_bytes(tmp_path):
     assert line["text"] == bytes(tokens[6:]).decode(errors="replace")
     with pytest.raises(StagewiseError, match="needs a prompt"):
         generate(tmp_path / "none", f"from_run={tmp_path}/run")
+
+
+@pytest.mark.long
+def test_an_objective_generates_with_the_weights_of_the_moment(tmp_path):
+    name = save_chat_model(tmp_path / "model", tie_word_embeddings=False)
+    file = write_jsonl(tmp_path / "chats.jsonl", ({"messages": chat} for chat in conversations()))
+    overrides = [item for item in lora_overrides(name, file) if not item.startswith("data.val")]
+    objective = ["+objective._target_=support.generating_objective.Generating", f"+objective.file={tmp_path}/answers"]
+    stagewise.train(stagewise.compose([*overrides, *objective, "optimizer.lr=0.01"]), tmp_path / "run")
+    first, *_, last = map(json.loads, (tmp_path / "answers").read_text().splitlines())
+    for answers, adapter in ((first, None), (last, tmp_path / "run" / "adapter")):
+        model, _ = open_model(name, adapter)
+        expected = [model.generate(torch.tensor([own]), max_new_tokens=6)[0, len(own) :] for own in TOKEN_PROMPTS]
+        assert answers == [tokens.tolist() for tokens in expected]
+    assert first != last
