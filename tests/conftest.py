@@ -16,8 +16,8 @@ gc.disable()  # until all is imported
 import stagewise  # noqa: E402
 from stagewise._compat.dynamo import load_dynamo  # noqa: E402
 
-from support import warm_zygote  # noqa: E402
-from support.runs import Command, compose, wait_until  # noqa: E402
+from support import preloading, warm_zygote  # noqa: E402
+from support.runs import ENVIRONMENT, Command, compose, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -32,9 +32,10 @@ for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
 
 
-def pytest_configure():
+def pytest_configure(config):
     """The user's own cache stays untouched. xdist's processes inherit this one."""
     global _cache
+    config.addinivalue_line("markers", "cold_start: its commands import torch themselves; see support/preloading.py")
     if "PYTEST_XDIST_WORKER" not in os.environ:
         _cache = tempfile.TemporaryDirectory(prefix="stagewise-cache-")
         os.environ["STAGEWISE_CACHE"] = _cache.name
@@ -59,17 +60,21 @@ def hidden_gpus(request, monkeypatch):
 
 @pytest.fixture
 def transformers_imported(monkeypatch):
-    """In this process's runs. That spares each worker seconds; commands and test hosts still import it themselves."""
+    """Spares each worker seconds, in this process's runs and in commands."""
     warm_zygote.use(monkeypatch)
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(request, monkeypatch, hidden_gpus, tmp_path):
     """Starts commands, and fails the test if one leaves a process behind."""
-    commands = []
+    commands, usual = [], {}
+    if sys.platform == "linux" and not any(map(request.node.get_closest_marker, ("cold_start", "gpu"))):
+        libraries = preloading.TRANSFORMERS if "transformers_imported" in request.fixturenames else preloading.TORCH
+        monkeypatch.setenv(preloading.VARIABLE, preloading.server_for(libraries))
+        usual = {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{preloading.HOOK}"}
 
     def start(*words, directory=tmp_path, environment=None):
-        commands.append(Command(words, directory, environment))
+        commands.append(Command(words, directory, usual | (environment or {})))
         return commands[-1]
 
     yield start

@@ -18,10 +18,12 @@ from support.config_reference import reference, schema_types
 from support.data_files import write
 from support.needs import downloaded, need
 from support.runs import BIN, ROOT, wait_until
+from support.shallow import shallow
 
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 ELSEWHERE = re.compile(r"topology=(slurm|manual|cloud|ssh)|action=serve|-sc install")  # tests of their own run these
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAKES_MINUTES = re.compile(r"experiment=fashion_mnist|experiment=chat|model=huggingface")
 
 
@@ -84,6 +86,10 @@ def run_train_py(monkeypatch, words):
         words = [*words, "generate.max_new_tokens=8"]
     if hub_name := re.search(r"model\.name=(\S+)", line):
         downloaded(hub_name[1])
+    if f"model.name={SMOLLM2}" in words:  # experiment=chat runs the whole of it
+        words = [word.replace(SMOLLM2, shallow(SMOLLM2)) for word in words]
+    if "model=huggingface" in words and "data=text" in words:
+        words = [*words, "data.batch_size=2"]
     monkeypatch.setattr(sys, "argv", [*words, "trainer.steps=2"] if TAKES_MINUTES.search(line) else words)
     with pytest.raises(SystemExit) as ending:
         main()

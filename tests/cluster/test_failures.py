@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 
 import psutil
 import pytest
@@ -41,7 +40,7 @@ def test_an_exception_names_the_worker_layer_shapes_and_own_frames(tmp_path):
         (layer("Trap", "allocate"), [], ["out of memory", "partition.stages"]),
         (layer("Trap", "crash"), ["trainer.max_restarts=0"], ["worker 1 crashed", "layers.py"]),
         (layer("Trap", "object"), ["partition.cuts=[head]"], ["output of norm", "object"]),
-        (layer("Trap", "sleep", 2, 600), ["timeouts.step=8"], ["timeouts.step", "worker 1 is still busy", "layers.py"]),
+        (layer("Trap", "sleep", 2, 600), ["timeouts.step=5"], ["timeouts.step", "worker 1 is still busy", "layers.py"]),
         (layer("Linear", 3, 3), [], ["layer 'norm'", "float32[3, 16]", "shapes cannot be multiplied"]),
         (layer("Identity"), ["model.loss._target_=torch.nn.MSELoss"], ["model.loss", "float32[3, 4]", "int64[3]"]),
     ],
@@ -106,6 +105,7 @@ def test_local_runs_listen_on_loopback_only_and_share_nothing(tmp_path, monkeypa
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_killing_the_launcher_leaves_no_process(tmp_path, start):
     run = start(*TRAIN, *arguments(tmp_path, "data.num_workers=1", model=gated(tmp_path)))
     run.await_steps(tmp_path / "run", 7)
@@ -133,6 +133,7 @@ def test_a_signal_that_does_not_wake_the_main_thread_is_still_heard(tmp_path, st
     run.await_steps(tmp_path / "run", 7)
     run.process.send_signal(signal.SIGINT)
     wait_until(lambda: "Ctrl-C again" in run.out)
-    time.sleep(1)  # the gate holds the step, so the last messages are in and the main thread is asleep
-    os.kill(max(thread.id for thread in psutil.Process(run.process.pid).threads()), signal.SIGINT)
+    launcher = psutil.Process(run.process.pid)
+    wait_until(lambda: launcher.status() == psutil.STATUS_SLEEPING)  # the gate holds the step, so nothing wakes it
+    os.kill(max(thread.id for thread in launcher.threads()), signal.SIGINT)
     run.finish(130, seconds=40)

@@ -59,15 +59,21 @@ def result_of(config, folder):
     return numbers, texts, f"{total:.5g}", (folder / "weights").exists()
 
 
-def keys_with_effect(run, action, outcome, *more):
-    """Asserts that each other key is refused."""
+def keys_with_effect(run, action, outcome, *more, in_full=None):
+    """Asserts that each other key is refused. A key of the data, unless `in_full`, need only change the batches."""
     usual, effective, idle = outcome(composed := config_of(run, action, *more)), set(), []
+    usual_batches = in_full and what_the_model_gets(composed)
     for key, override in run.others.items():
+        is_how = key in LEAVE_THE_RESULT or key.startswith("data.checksums.")
+        may_skip_the_run = in_full and key.startswith("data.") and key not in in_full and not is_how
         try:
-            result = outcome(changed(composed, override) or config_of(run, action, *more, override))
+            config = changed(composed, override) or config_of(run, action, *more, override)
+            if may_skip_the_run and what_the_model_gets(config) != usual_batches:
+                effective.add(key)
+                continue
+            result = outcome(config)
         except StagewiseError:
             continue
-        is_how = key in LEAVE_THE_RESULT or key.startswith("data.checksums.")
         if is_how or (key == "data.batch_size" and action != "train"):
             assert result == usual or key == "data.batch_size", key
         else:
@@ -101,7 +107,8 @@ def test_each_key_changes_the_result_or_is_refused(tmp_path, transformers_import
     more = ["generate.max_new_tokens=6"] if action == "generate" else []
     if (kind, action) == ("csv", "predict"):
         more = [f"data.path={run.run_dir.parent}/held.csv"]  # it has a category that training lacked
-    assert keys_with_effect(run, action, lambda config: result_of(config, next(folders)), *more) >= expected
+    found = keys_with_effect(run, action, lambda config: result_of(config, next(folders)), *more, in_full=expected)
+    assert found >= expected
 
 
 def what_the_model_gets(config):

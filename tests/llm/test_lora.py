@@ -23,9 +23,10 @@ from support.chats import (
     train_with_peft,
     write_jsonl,
 )
-from support.needs import downloaded, long
+from support.needs import long
 from support.oracle import train_plainly
 from support.runs import compose, layer, losses, metrics, read_json, small_model, weights
+from support.shallow import shallow
 
 pytestmark = pytest.mark.usefixtures("transformers_imported")
 CHATS = conversations()
@@ -132,13 +133,13 @@ def test_going_on_from_an_adapter_and_refusing_another_base(job, tmp_path):
 def test_smollm2_in_three_stages_after_a_kill_and_under_another_cut(tmp_path):
     chats = conversations(8, ["the", "a", "red", "fish", "sings", "near", "our", "old", "heap", "of", "keys"])
     file = write_jsonl(tmp_path / "chats.jsonl", ({"messages": chat} for chat in chats))
-    basics = [*lora_overrides(downloaded("HuggingFaceTB/SmolLM2-135M-Instruct"), file), "trainer.checkpoint_every=1"]
+    basics = [*lora_overrides(shallow("HuggingFaceTB/SmolLM2-135M-Instruct", 6), file), "trainer.checkpoint_every=1"]
     basics.append("+optimizer.eps=1e-6")  # else Adam makes a whole step of a gradient that is only rounding
     run = Background(stagewise.compose([*basics, "partition.stages=3"]), tmp_path / "run")
     run.await_steps(2).signal(1, signal.SIGKILL)
     assert run.result().restarts == 1
     checkpoint = tmp_path / "run" / "checkpoints" / "step-00000002"
-    assert sum(own.stat().st_size for own in checkpoint.rglob("*")) < 100e6
+    assert sum(own.stat().st_size for own in checkpoint.rglob("*")) < 20e6
     stagewise.train(stagewise.compose([*basics, f"trainer.resume={checkpoint}"]), tmp_path / "resumed")
     expected = train_with_peft(stagewise.compose(basics), chats)
     assert len(losses(tmp_path / "run")) == 4

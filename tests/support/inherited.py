@@ -14,6 +14,7 @@ from support.data_files import write, write_idx
 
 QUICK = ["partition=single", "trainer.threads=1", "trainer.microbatches=1"]
 SMALL = ["model=mlp", "model.width=8", "model.depth=2"]
+_ONE_BLOCK = {"num_hidden_layers": 1, "tie_word_embeddings": False}
 
 
 def table(file, count=40, start=0, flipped=False, soils="ab"):
@@ -63,13 +64,13 @@ def _csv(folder):
 
 
 def _chat(folder):
-    name = save_chat_model(folder / "model", tie_word_embeddings=False, eos_token_id=0)
+    name = save_chat_model(folder / "model", **_ONE_BLOCK, eos_token_id=0)
     others = {
         "data.path": chats(folder / "b.jsonl", 20, 30),
         "data.val_path": chats(folder / "c.jsonl", 30, 33),
         "data.length": 6,
         "data.train_on": "all",
-        "model.name": save_chat_model(folder / "other", tie_word_embeddings=False, initializer_range=0.2),
+        "model.name": save_chat_model(folder / "other", **_ONE_BLOCK, initializer_range=0.2),
         "model.task": "text_classification",
         "model.config": "{rms_norm_eps: 0.5}",
         "model.keywords": "{use_cache: false, position_ids: 3}",

@@ -5,7 +5,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 
+from support import preloading
 from support.needs import need_programs
 from support.runs import ROOT, TRAIN, arguments, wait_until
 
@@ -42,13 +44,16 @@ class Lab:
 
     def serve(self, *names, hidden=(), settings=(), setup="true"):
         """Starts sshd, with no forwarding unless `settings` allow it. `setup` runs first, among its mounts."""
+        variables = "OMP_WAIT_POLICY=PASSIVE CUDA_VISIBLE_DEVICES="
+        if (server := os.environ.get(preloading.VARIABLE)) and sys.prefix not in hidden:
+            variables += f" PYTHONPATH={preloading.HOOK} {preloading.VARIABLE}={server}"
         for name in names:
             hiding = [f"mount -t tmpfs tmpfs {own}" for own in (self.project.parent, ROOT / "src", *hidden)]
             line = " && ".join(["mkdir -p /run/sshd", *hiding, setup, 'exec "$@"'])
             own = [
                 *settings,
                 f"AuthorizedKeysFile={self.directory}/user_key.pub",
-                f'SetEnv="HOME={self.home(name)}" OMP_WAIT_POLICY=PASSIVE CUDA_VISIBLE_DEVICES=',
+                f'SetEnv="HOME={self.home(name)}" {variables}',
                 *("StrictModes=no", "PidFile=none", "UsePAM=yes", "AllowTcpForwarding=no", "PermitRootLogin=yes"),
             ]
             sshd = [shutil.which("sshd"), "-D", "-f", "/dev/null", "-h", self.directory / "host_key"]

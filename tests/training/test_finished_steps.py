@@ -153,6 +153,7 @@ def test_closing_the_terminal_saves(tmp_path, start):
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_under_nohup_a_run_goes_on(tmp_path, start):
     run = start("nohup", *TRAIN, *arguments(tmp_path, model=gated(tmp_path)))
     run.await_steps(tmp_path / "run", 7)

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -202,10 +201,10 @@ def test_a_cut_and_a_reset_lose_nothing_and_a_second_job_is_told(cloud, tmp_path
     cloud.hosts.shell("home", "ip link set wan down")
     (tmp_path / "open").touch()
     reset = "add table ip r; add chain ip r f { type filter hook forward priority 0; }; "
-    reset += "add rule ip r f meta l4proto tcp reject with tcp reset"
-    time.sleep(8)
+    reset += "add rule ip r f meta l4proto tcp counter reject with tcp reset"
+    wait_until(lambda: "has been silent" in run.out)
     cloud.hosts.shell("home", f"nft '{reset}'; ip link set wan up")
-    time.sleep(2)
+    wait_until(lambda: re.search(r"counter packets [1-9]", cloud.hosts.shell("home", "nft list table ip r")))
     cloud.hosts.shell("home", "nft delete table ip r")
     run.finish()
     assert read_json(cloud.run_dir, "summary.json")["restarts"] == 0
@@ -272,6 +271,7 @@ def test_two_servers_one_of_them_through_ssh(cloud, start, tmp_path, reference):
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_the_manual_from_a_new_vm_to_a_trained_model(cloud, start, tmp_path):
     page = (ROOT / "docs" / "cloud.md").read_text().replace("USER", getpass.getuser()).replace("ADDRESS", VM)
     on_vm, on_laptop = re.findall(r"(?s)```bash\n(.*?)```", page)[:2]

@@ -63,7 +63,7 @@ def findings(tap, embedding):
 
 
 @pytest.fixture
-def tapped(start, tmp_path):
+def tapped(start, tmp_path, transformers_imported):
     """Runs a command over ssh, and returns it with what `findings` makes of its traffic."""
     model = save_model(tmp_path / "model")
     embedding = open_model(model)[0].get_input_embeddings().weight.detach()

@@ -148,6 +148,7 @@ def release_after(words, run, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_a_signalled_job_saves_requeues_and_finishes(login, cluster, tmp_path, reference):
     job, run, job_id = held_job(login, tmp_path)
     cluster.shell("login", f"scancel --signal=USR1 {job_id}")
@@ -157,6 +158,7 @@ def test_a_signalled_job_saves_requeues_and_finishes(login, cluster, tmp_path, r
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_ctrl_c_cancels_the_job_which_saves_and_is_not_requeued(login, cluster, tmp_path):
     job, run, job_id = held_job(login, tmp_path)
     (follower,) = [each for each in job.family() if TRAIN[1] in each.cmdline()[:2]]
@@ -223,6 +225,7 @@ def test_an_arrays_last_task_requeues_only_itself(login, cluster, tmp_path, refe
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_a_job_that_is_preempted_with_a_grace_time_saves_and_comes_back(login, cluster, tmp_path, reference):
     job, run, _ = held_job(login, tmp_path, "topology.queue=spare")
     cluster.shell("login", "sbatch -p cpu -N4 -n8 -o /dev/null --wrap true")
@@ -232,6 +235,7 @@ def test_a_job_that_is_preempted_with_a_grace_time_saves_and_comes_back(login, c
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_a_warning_before_the_first_step_ends_the_job(login, cluster, tmp_path):
     data = small_data(train={"_target_": "support.setbacks.never_opens", "mark": str(tmp_path / "opening")})
     job = login(*train(tmp_path, "partition=single", data=data))

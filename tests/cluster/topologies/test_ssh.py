@@ -104,6 +104,7 @@ def test_a_run_outlives_its_hosts_one_by_one(lab, tmp_path, reference):
 
 
 @pytest.mark.long
+@pytest.mark.cold_start
 def test_a_host_is_started_again_and_no_ending_leaves_a_process(lab, tmp_path, reference):
     lab.serve("n2")
     run = lab.train("n2", *SHORT_WAITS, model=gated(tmp_path))

@@ -26,7 +26,7 @@ def lab(start, tmp_path):
     shutil.rmtree(tmp_path / "wheels", ignore_errors=True)
 
 
-def test_lora_from_a_laptop_behind_nat_and_then_an_answer(lab):
+def test_lora_from_a_laptop_behind_nat_and_then_an_answer(lab, transformers_imported):
     lab.serve("vm")
     chats = write_jsonl(lab.project / "chats.jsonl", ({"messages": chat} for chat in conversations()))
     job = [*lora_overrides(save_chat_model(lab.project / "model"), chats), "optimizer.lr=0.01"]

@@ -66,6 +66,7 @@ def test_the_stranger_does_get_into_an_rpc_run(lan, start, tmp_path):
     run.process.wait()
 
 
+@pytest.mark.cold_start
 def test_by_hand_with_a_shared_home(lan, start, tmp_path, reference):
     words = arguments(tmp_path, "topology=manual", "topology.master=n1", model=gated(tmp_path))
     ranks = [
