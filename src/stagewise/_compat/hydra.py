@@ -9,26 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal import defaults_list
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource as FileConfigSource
+from hydra._internal.hydra import Hydra as Hydra
+from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
+from hydra._internal.utils import create_config_search_path as create_config_search_path
+from hydra._internal.utils import get_args_parser as get_args_parser
 from hydra.core import utils
 from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
-
-__all__ = [
-    "ConfigLoaderImpl",
-    "FileConfigSource",
-    "Hydra",
-    "SourcesRegistry",
-    "create_config_search_path",
-    "get_args_parser",
-    "holding_back_files",
-    "reword_sweep_banner",
-    "watching_includes",
-]
 
 _includes: ContextVar[tuple[Callable[[Sequence[str]], None], tuple[str, ...]] | None]
 _includes = ContextVar("includes", default=None)

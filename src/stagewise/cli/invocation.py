@@ -95,11 +95,11 @@ class _SweepDirectory:
     def __init__(self, path: Path, hydra_files: dict[Path, str]) -> None:
         if (path / SUMMARY).exists() or (path / LOCK).exists():
             raise StagewiseError(f"hydra.sweep.dir={shown_path(path)} holds a single run. Choose another.")
-        self.path, self._is_ours = path, False
+        self.path, self._is_taken_over = path, False
         self._config = hydra_files.pop(path / _SWEEP_CONFIG, None)
 
     def take_over(self, jobs: list[SweepJob]) -> bool:
-        if self._is_ours:
+        if self._is_taken_over:
             return True
         if (self.path / SWEEP_TABLE).exists():
             if not any(job.result.ok or job.result.steps for job in jobs):
@@ -107,5 +107,5 @@ class _SweepDirectory:
             move_aside(self.path, (SWEEP_TABLE, PAGE, _SWEEP_CONFIG))
         if self._config:
             write_hydra_files(self.path, {_SWEEP_CONFIG: self._config})
-        self._is_ours = True
+        self._is_taken_over = True
         return True

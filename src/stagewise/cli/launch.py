@@ -27,9 +27,9 @@ def launch(job: Job) -> RunResult:
     """Run a job, and return its result. Whatever goes wrong is shown once, and returned as a failed result."""
     if any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")):
         job = dataclasses.replace(job, continuing=True)
-    reporter, is_own = Reporter(), False
+    reporter, may_record = Reporter(), False
     try:
-        is_own = job.continuing or is_unused(job.run_dir)
+        may_record = job.continuing or is_unused(job.run_dir)
         job.run_dir.mkdir(parents=True, exist_ok=True)
         if not job.continuing and (job.run_dir / SLURM_JOB_ID).exists():
             from stagewise.cluster.topologies.slurm.queued import refuse_if_queued
@@ -39,10 +39,10 @@ def launch(job: Job) -> RunResult:
         with keeping_code(job):
             result = topology.run(job, Events(reporter.handle))
     except StagewiseError as error:
-        return refuse(job.run_dir, error, is_own and not isinstance(error, DirectoryInUse), job.hydra_files)
+        return refuse(job.run_dir, error, may_record and not isinstance(error, DirectoryInUse), job.hydra_files)
     except OSError as error:
         text = f"{error.filename or job.run_dir}: {error.strerror}. Choose another hydra.run.dir."
-        return refuse(job.run_dir, text, is_own, job.hydra_files)
+        return refuse(job.run_dir, text, may_record, job.hydra_files)
     return reporter.result or result
 
 
@@ -64,12 +64,12 @@ def is_unused(run_dir: Path) -> bool:
     return not holds_a_run(run_dir) and not (run_dir / LOCK).exists()
 
 
-def refuse(run_dir: Path, error: object, is_own: bool, hydra_files: dict[str, str] | None) -> RunResult:
+def refuse(run_dir: Path, error: object, may_record: bool, hydra_files: dict[str, str] | None) -> RunResult:
     """Show an error, and return a failed result. Record it only in a directory that is no other run's."""
     complain(error)
     result = RunResult(run_dir, "failed", str(error))
     with contextlib.suppress(OSError):
-        if is_own and os.access(run_dir, os.W_OK) and not really_exists(run_dir / SUMMARY):
+        if may_record and os.access(run_dir, os.W_OK) and not really_exists(run_dir / SUMMARY):
             record_unattended(result)
             write_hydra_files(run_dir, hydra_files)
     return result

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from stagewise.common.threads import in_a_thread
 from stagewise.messages.protocol import Message, ProtocolError, rejection
 from stagewise.messages.wire import pack, unpack
 from stagewise.net.channel import Channel, ChannelClosed, ping_interval
@@ -52,9 +53,8 @@ class Connection:
         self.inbox: Inbox = queue.SimpleQueue() if inbox is None else inbox
         self._delivering = threading.Lock()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, daemon=True)
-        self._writer.start()
-        threading.Thread(target=self._read, daemon=True).start()
+        self._writer = in_a_thread(self._write)
+        in_a_thread(self._read)
 
     def send(self, message: Message) -> None:
         self._outbox.put(pack(message))

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from stagewise.cluster.agent.agent import Agent
 from stagewise.cluster.agent.capacity import describe_this_host
-from stagewise.cluster.connection import Arrival, Call, Closed, Connection, Inbox, OwnSignal, next_arrival
+from stagewise.cluster.connection import Arrival, Call, Closed, Connection, Inbox, next_arrival
 from stagewise.cluster.outages import Outages
+from stagewise.common.threads import in_a_thread
 from stagewise.config.schema import Spec
 from stagewise.errors import Fault, StagewiseError
 from stagewise.messages import protocol
@@ -75,7 +76,7 @@ class HostPool:
         self._last_progress = time.monotonic()
         self._broken_link: tuple[float, str] | None = None
         self._can_stop_gracefully = False
-        self._stop_signal: str | None = None
+        self.stop_signal: str | None = None  # the name of the first signal that asked the run to stop
         self._ctrl_c_count = self._halts = 0
         self._outages, self._next_look = Outages(events, spec.timeouts.heartbeat), 0.0
 
@@ -96,8 +97,7 @@ class HostPool:
             with contextlib.closing(uplink):
                 agent.serve()
 
-        self._own_agent = threading.Thread(target=serve, daemon=True)
-        self._own_agent.start()
+        self._own_agent = in_a_thread(serve)
         self.admit(Host(Connection(SocketChannel(pool_end)), tuple(ranks), describe_this_host(threads), is_own=True))
 
     def admit(self, host: Host) -> None:
@@ -204,9 +204,7 @@ class HostPool:
         self._look_for_silent_hosts()
         source, arrival = next_arrival(self.inbox, seconds)
         host = next((host for host in self._hosts if host.connection is source), None)
-        if isinstance(arrival, OwnSignal):
-            self._on_signal(arrival.name, is_own=True)
-        elif isinstance(arrival, Call):
+        if isinstance(arrival, Call):
             arrival.work()
         elif host and isinstance(arrival, protocol.ToCoordinator):
             self._dispatch(host, host.ranks[0] if arrival.rank is None else arrival.rank, arrival)
@@ -283,14 +281,9 @@ class HostPool:
 
     # Stopping.
 
-    @property
-    def stop_signal(self) -> str | None:
-        """The name of the first signal that asked the run to stop."""
-        return self._stop_signal
-
     def signal(self, name: str) -> None:
         """Queue a stop signal for `pump`. This is safe to call from a signal handler."""
-        self.inbox.put((None, OwnSignal(name)))
+        self.call_soon(lambda: self._on_signal(name, is_own=True))
 
     def stop_gracefully_from_now(self) -> None:
         """Let worker 0 finish its step and save when a signal comes, from now until the next `halt`."""
@@ -299,7 +292,7 @@ class HostPool:
     def _on_signal(self, name: str, is_own: bool) -> None:
         is_ctrl_c = name == "SIGINT" and is_own
         self._ctrl_c_count += is_ctrl_c
-        is_first, self._stop_signal = self._stop_signal is None, self._stop_signal or name
+        is_first, self.stop_signal = self.stop_signal is None, self.stop_signal or name
         if not self._can_stop_gracefully or self._ctrl_c_count > 1:
             raise Interrupted
         if is_first:

@@ -19,13 +19,8 @@ from stagewise.config.instantiate import targets
 from stagewise.config.keys import flat_keys
 from stagewise.config.schema import Spec
 
-_SECTIONS = (
-    "model",
-    "objective",
-    "optimizer",
-    "lr_scheduler",
-    "metrics",
-)  # the data and the callbacks are worker 0's alone
+# The data and the callbacks are worker 0's alone.
+_SECTIONS = ("model", "objective", "optimizer", "lr_scheduler", "metrics")
 _ALWAYS_THERE = {"stagewise", "torch", "hydra", "__main__", *sys.stdlib_module_names}
 _INSTALLED = {"site-packages", "dist-packages"}
 

@@ -29,10 +29,10 @@ class Job:
     is_locked: bool = False  # the process that started this one holds the directory's lock
 
     def resume_command(self, source: Path) -> str:
-        kept = [word for word in self.command if not word.lstrip("+").startswith(_REPLACED_ON_RESUME)]
         # Outputs are added to those that are there.
         keys = ("trainer.resume", "hydra.run.dir") if self.spec.action_traits.writes_outputs else ("trainer.resume",)
-        return shlex.join([*kept, *(f"{key}={_quoted(shown_path(source))}" for key in keys)])
+        overrides = [f"{key}={_quoted(shown_path(source))}" for key in keys]
+        return shlex.join(self.typed_with(overrides, _REPLACED_ON_RESUME).command)
 
     def typed_with(self, overrides: Sequence[str], dropping: tuple[str, ...] = ()) -> "Job":
         """Return the job with these overrides, less the words that set their keys or start with `dropping`."""

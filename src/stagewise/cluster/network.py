@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stagewise.cluster.hosts import AnswerType, Host, HostPool
@@ -43,9 +43,8 @@ def public_address_refusal(backend: str, what: str) -> StagewiseError:
 def choose_addresses(pool: HostPool, spec: Spec, route_from: Callable[[Host], str | None]) -> dict[Host, HostAddress]:
     """Choose each host's address. `route_from` gives an address whose route shows a host's interface."""
     hosts_dial_directly = spec.topology.traits.shared_network
-    for host in pool.hosts:
-        host.connection.send(protocol.ChooseInterface(route_from(host), local_run=not hosts_dial_directly))
-    answers = await_hosts(pool, spec, protocol.InterfaceChosen)
+    orders = {host: protocol.ChooseInterface(route_from(host), not hosts_dial_directly) for host in pool.hosts}
+    answers = ask_hosts(pool, spec, orders, protocol.InterfaceChosen)
     choices = {host: answer.choice for host, answer in answers.items()}
     # TensorPipe is told only an interface's name, and takes its first address.
     usable = {
@@ -108,21 +107,16 @@ def _check_links_once(pool: HostPool, spec: Spec, plan: Plan, addresses: dict[Ho
     # RPC connects all pairs as it starts. With it and with Gloo, either end may be the one that dials.
     pairs = list(itertools.combinations(range(plan.workers), 2)) if backend.kind == "rpc" else plan.connections()
     dials = pairs if backend.authenticated else pairs + [(high, low) for low, high in pairs]
-    watch = not backend.authenticated
-    for host in pool.hosts:
-        host.connection.send(protocol.Listen(addresses[host].address, list(backend.port_range or [0]), watch))
-    endpoints = {
-        host.ranks[0]: (addresses[host].address, reply.port)
-        for host, reply in await_hosts(pool, spec, protocol.Listening).items()
+    watch, ports = not backend.authenticated, list(backend.port_range or [0])
+    listens = {host: protocol.Listen(addresses[host].address, ports, watch) for host in pool.hosts}
+    listening = ask_hosts(pool, spec, listens, protocol.Listening)
+    endpoints = {host.ranks[0]: (addresses[host].address, reply.port) for host, reply in listening.items()}
+    probes = {
+        host: protocol.Probe({target: endpoints[target] for source, target in dials if source in host.ranks}, watch)
+        for host in pool.hosts
     }
-    for host in pool.hosts:
-        targets = {target: endpoints[target] for source, target in dials if source in host.ranks}
-        host.connection.send(protocol.Probe(targets, watch))
-    failures = {
-        (host.ranks[0], target): cause
-        for host, reply in await_hosts(pool, spec, protocol.Probed).items()
-        for target, cause in reply.failures.items()
-    }
+    probed = ask_hosts(pool, spec, probes, protocol.Probed)
+    failures = {(host.ranks[0], peer): cause for host in probed for peer, cause in probed[host].failures.items()}
     for host in pool.hosts:
         host.connection.send(protocol.StopListening())
     if failures:
@@ -159,12 +153,13 @@ def _explain(
     return "\n".join(lines)
 
 
-def await_hosts(
-    pool: HostPool, spec: Spec, kind: type[AnswerType], asked: Iterable[Host] | None = None
+def ask_hosts(
+    pool: HostPool, spec: Spec, orders: Mapping[Host, protocol.ToAgent], kind: type[AnswerType]
 ) -> dict[Host, AnswerType]:
-    """Return the answer of each agent in `asked`, by default all. Raise Fault if one is late."""
-    hosts, seconds = list(pool.hosts if asked is None else asked), spec.timeouts.join + 5
-    answers = pool.collect(kind, [host.ranks[0] for host in hosts], seconds)
-    if silent := [host.info.name for host in hosts if host.ranks[0] not in answers]:
+    """Send each agent its order, and return their answers. Raise Fault if one is late."""
+    for host, order in orders.items():
+        host.connection.send(order)
+    answers = pool.collect(kind, [host.ranks[0] for host in orders], spec.timeouts.join + 5)
+    if silent := [host.info.name for host in orders if host.ranks[0] not in answers]:
         raise Fault(f"{listing(silent)} did not answer in time (timeouts.join).")
-    return {host: answers[host.ranks[0]] for host in hosts}
+    return {host: answers[host.ranks[0]] for host in orders}

@@ -75,10 +75,10 @@ def hydra_app(config_dir: str | Path | None, overrides: Sequence[str]) -> Iterat
 def _checked(config_dir: Path) -> Path:
     if not config_dir.is_dir():
         raise StagewiseError(f"--config-dir {config_dir} is not a directory. It should hold model/, data/ and so on.")
-    own_primary = config_dir / f"{PRIMARY}.yaml"
-    if own_primary.exists() and b"new_run_dir" not in own_primary.read_bytes():
+    users_primary = config_dir / f"{PRIMARY}.yaml"
+    if users_primary.exists() and b"new_run_dir" not in users_primary.read_bytes():
         raise StagewiseError(
-            f"{own_primary} would hide stagewise's defaults. Rename it to mine.yaml, begin it with "
+            f"{users_primary} would hide stagewise's defaults. Rename it to mine.yaml, begin it with "
             f"`defaults: [{PRIMARY}, _self_]`, and add --config-name mine."
         )
     return config_dir.resolve()

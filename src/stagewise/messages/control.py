@@ -13,6 +13,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 
+from stagewise.common.threads import in_a_thread
 from stagewise.common.tracebacks import user_frames
 from stagewise.messages import protocol, wire
 from stagewise.net.channel import ChannelClosed, SocketChannel
@@ -39,7 +40,7 @@ class Control:
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._replies: defaultdict[int, queue.SimpleQueue[bytes]] = defaultdict(queue.SimpleQueue)
-        threading.Thread(target=self._listen, daemon=True).start()
+        in_a_thread(self._listen)
 
     def send(self, message: protocol.ToCoordinator) -> None:
         data = wire.pack(message)
@@ -62,7 +63,7 @@ class Control:
 
     def report_signal(self, number: int, _: object) -> None:
         """Report a signal from a new thread, since the handler may have interrupted a `send`."""
-        threading.Thread(target=self.send, args=(protocol.Signal(signal.Signals(number).name),), daemon=True).start()
+        in_a_thread(self.send, protocol.Signal(signal.Signals(number).name))
 
     def _listen(self) -> None:
         while True:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, dataclass_transform
 
 from stagewise.config.schema import Spec
 from stagewise.messages.protocol import LinkMeasurement, Note, Output, Report, Warn
@@ -13,25 +13,26 @@ from stagewise.planning.planner import Planner
 from stagewise.storage.result import RunResult
 
 
+@dataclass_transform(frozen_default=True)
 class Event:
     """The base of the events that the launcher makes itself. The workers' `Report`s and `Output` are events too."""
 
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
-@dataclass(frozen=True)
+
 class Error(Event):
     """A failure that is not this process's own result, as that of a queued job."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Detail(Event):
     """A line for the run's log alone."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class RunStarted(Event):
     """This process coordinates the run, and so keeps its files from here on.
 
@@ -44,12 +45,10 @@ class RunStarted(Event):
     tentative: bool = False
 
 
-@dataclass(frozen=True)
 class RunAccepted(Event):
     """A tentative run has passed all checks, and the directory is its own."""
 
 
-@dataclass(frozen=True)
 class CutMeasured(Event):
     """`partition=auto` has chosen its plan."""
 
@@ -58,7 +57,6 @@ class CutMeasured(Event):
     machines: MachineCosts
 
 
-@dataclass(frozen=True)
 class PlanRequested(Event):
     """The result of `action=plan`. `basis` says where the costs come from."""
 
@@ -69,7 +67,6 @@ class PlanRequested(Event):
     total_steps: int | None = None
 
 
-@dataclass(frozen=True)
 class WorkersPlaced(Event):
     """Each worker has a host. `workers` are the entries of workers.json, as far as they are known."""
 
@@ -78,7 +75,6 @@ class WorkersPlaced(Event):
     workers: list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
 class NetworkChecked(Event):
     """The result of `action=doctor`: the links' speeds, or for each link why it failed, if it did."""
 
@@ -87,7 +83,6 @@ class NetworkChecked(Event):
     failures: Sequence[tuple[tuple[int, int], str | None]] = ()
 
 
-@dataclass(frozen=True)
 class AttemptBegan(Event):
     """Fresh workers go on after this step, so what was recorded of later ones will come again."""
 
@@ -95,26 +90,22 @@ class AttemptBegan(Event):
     evaluated: bool
 
 
-@dataclass(frozen=True)
 class WorkersConnected(Event):
     """The workers' links are open. `workers` are the entries of workers.json."""
 
     workers: list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
 class TrainingBegan(Event):
     """All workers have built their layers."""
 
     total_steps: int | None
 
 
-@dataclass(frozen=True)
 class CheckpointComing(Event):
     """A checkpoint is about to count, so the metrics up to it must be on the disk."""
 
 
-@dataclass(frozen=True)
 class Restarting(Event):
     """All workers start again. `text` is the warning, which begins with `cause`."""
 
@@ -122,7 +113,6 @@ class Restarting(Event):
     text: str
 
 
-@dataclass(frozen=True)
 class LinkReturned(Event):
     """A link that was silent for this long is heard again, so nothing restarts. `link` reads "between n1 and n2"."""
 
@@ -130,21 +120,18 @@ class LinkReturned(Event):
     seconds: float
 
 
-@dataclass(frozen=True)
 class ModelRecut(Event):
     """Hosts are gone for good, and the next workers have another plan. `text` is the warning."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class WorkersDone(Event):
     """The workers have finished. `figures` has each one's entry in summary.json."""
 
     figures: dict[int, dict[str, Any]]
 
 
-@dataclass(frozen=True)
 class RunEnded(Event):
     """The run is over. The listener adds what it has recorded to the result, and writes the summary."""
 
@@ -153,7 +140,6 @@ class RunEnded(Event):
     outputs: str | None = None  # how many an unfinished run has written, as "3 of 8 answers"
 
 
-@dataclass(frozen=True)
 class RunAbandoned(Event):
     """A run whose coordinator never started, or was killed, has this result."""
 

@@ -9,7 +9,7 @@ from stagewise.config.schema import InterfaceSpec
 from stagewise.errors import StagewiseError
 from stagewise.net.addresses import is_loopback, local_interfaces, source_toward
 
-_VARIABLES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _explicit(spec: InterfaceSpec, present: dict[str, list[str]], host: str) -> 
 
 
 def _from_environment(present: dict[str, list[str]], host: str) -> tuple[str, str] | None:
-    for variable in _VARIABLES:
+    for variable in INTERFACE_VARIABLES:
         value = os.environ.get(variable, "")
         # NCCL's variable may hold prefixes and exclusions, which name no one interface.
         if value and (variable != "NCCL_SOCKET_IFNAME" or value in present):

@@ -14,6 +14,8 @@ import struct
 import threading
 from collections.abc import Callable
 
+from stagewise.common.threads import in_a_thread
+
 _HEADER, _TARGET = struct.Struct("!iI"), struct.Struct("!I")
 _PIECE_BYTES = 1 << 17
 
@@ -44,9 +46,9 @@ class Multiplexer:
         self._outgoing: queue.Queue[bytes | None] = queue.Queue(maxsize=2)
         self._lock, self._has_ended = threading.Lock(), False
         self.control, inner = socket.socketpair()
-        _in_a_thread(self._write, writing, write)
+        in_a_thread(self._write, writing, write)
         self._attach(0, inner)
-        _in_a_thread(self._read, reading)
+        in_a_thread(self._read, reading)
 
     def carry(self, connected: socket.socket, target: int) -> None:
         """Take over the socket, and join it to `target` at the other end."""
@@ -62,11 +64,11 @@ class Multiplexer:
                 connected.close()
                 return
             arrived = self._streams[number] = queue.SimpleQueue()
-        _in_a_thread(self._serve, number, connected, arrived, opening)
+        in_a_thread(self._serve, number, connected, arrived, opening)
 
     def _serve(self, number: int, connected: socket.socket, arrived: queue.SimpleQueue[bytes], opening: bytes) -> None:
         with connected:
-            delivering = _in_a_thread(_deliver, arrived, connected)
+            delivering = in_a_thread(_deliver, arrived, connected)
             if opening:
                 self._send(number, opening)
             with contextlib.suppress(OSError):
@@ -121,12 +123,6 @@ def _deliver(arrived: queue.SimpleQueue[bytes], connected: socket.socket) -> Non
         connected.shutdown(socket.SHUT_RDWR)
 
 
-def _in_a_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
 class Entrances:
     """A loopback port for each target. Whatever connects to it is handed to `carry`."""
 
@@ -137,7 +133,7 @@ class Entrances:
     def port_for(self, target: int) -> int:
         if target not in self._listening:
             self._listening[target] = socket.create_server(("127.0.0.1", 0))
-            _in_a_thread(self._serve, self._listening[target], target)
+            in_a_thread(self._serve, self._listening[target], target)
         return self._listening[target].getsockname()[1]
 
     def _serve(self, listening: socket.socket, target: int) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from stagewise.common.threads import in_a_thread
 from stagewise.errors import StagewiseError
 from stagewise.net import diagnosis, tcp
 from stagewise.net.addresses import family_of, show_endpoint
@@ -63,13 +64,12 @@ class SecureListener:
         )
         self._server = grpc.server(ThreadPoolExecutor(max_workers=1024), handlers=[handler], options=_OPTIONS)
 
-    def open(self, addresses: Sequence[str], ports: Iterable[int]) -> int:
+    def open(self, addresses: Sequence[str], ports: Sequence[int]) -> int:
         pem = self._credentials
         tls = grpc.ssl_server_credentials([(pem.private_key, pem.certificate)], pem.authority, require_client_auth=True)
-        candidates = list(ports)
         for _ in range(_BIND_TRIES):
             # gRPC cannot give a port back, so plain sockets look for a free one.
-            trial = tcp.bind_all(addresses, candidates)
+            trial = tcp.bind_all(addresses, ports)
             endpoints = [listening.getsockname()[:2] for listening in trial]
             for listening in trial:
                 listening.close()
@@ -103,7 +103,7 @@ class SecureListener:
             context.abort(grpc.StatusCode.NOT_FOUND, "no such session")
             return
         outgoing = session.new_connection()
-        threading.Thread(target=_feed, args=(frames, session), daemon=True).start()
+        in_a_thread(_feed, frames, session)
         yield from outgoing
 
     def _session(self, labels: dict[str, str]) -> Session | None:
@@ -157,7 +157,7 @@ def dial(
     """
     tcp.connect(address, port).close()
     dialer = _Dialer(address, port, credentials, name, heartbeat, busy_peer)
-    threading.Thread(target=dialer.run, daemon=True).start()
+    in_a_thread(dialer.run)
     while not dialer.session.frames_heard:
         if dialer.session.ended:
             raise DialError(dialer.cause or why_handshake_failed(address, port, credentials))
@@ -192,8 +192,7 @@ class _Dialer:
         session, began = self.session, time.monotonic()
         labels = {**self._labels, "new": "yes" if new else "no"}
         with _open_stream(*self._endpoint, self._credentials, session.new_connection(), labels) as call:
-            reader = threading.Thread(target=_feed, args=(call, session), daemon=True)
-            reader.start()
+            reader = in_a_thread(_feed, call, session)
             while reader.is_alive() and time.monotonic() - max(began, session.last_heard) < stall:
                 reader.join(0.25)
                 if session.frames_heard:

@@ -4,10 +4,10 @@ import contextlib
 import errno
 import selectors
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from stagewise.common.threads import in_a_thread
 from stagewise.errors import StagewiseError, listing
 from stagewise.net.addresses import FAMILIES, family_of
 from stagewise.net.channel import Channel, SocketChannel
@@ -17,11 +17,9 @@ Endpoint = tuple[str, int]
 CONNECT_SECONDS = 4.0
 
 
-def bind_all(addresses: Sequence[str], ports: Iterable[int]) -> list[socket.socket]:
+def bind_all(addresses: Sequence[str], ports: Sequence[int]) -> list[socket.socket]:
     """Return listening sockets on the first of `ports` that is free on all the addresses that can be bound."""
-    tried = []
     for port in ports:
-        tried.append(port)
         bound: list[socket.socket] = []
         for address in addresses:
             try:
@@ -36,7 +34,7 @@ def bind_all(addresses: Sequence[str], ports: Iterable[int]) -> list[socket.sock
         for listening in bound:
             listening.close()
     raise StagewiseError(
-        f"{socket.gethostname()} cannot listen on port {listing(tried, most=10)}: in use, or not allowed. Choose "
+        f"{socket.gethostname()} cannot listen on port {listing(ports, most=10)}: in use, or not allowed. Choose "
         "another with topology.master=HOST:PORT, topology.port (cloud), or a wider backend.ports."
     )
 
@@ -48,10 +46,10 @@ class Listener:
         self._accept, self._patience = accept, patience
         self._sockets: list[socket.socket] = []
 
-    def open(self, addresses: Sequence[str], ports: Iterable[int]) -> int:
+    def open(self, addresses: Sequence[str], ports: Sequence[int]) -> int:
         self._sockets = bind_all(addresses, ports)
         for listening in self._sockets:
-            threading.Thread(target=self._serve, args=(listening,), daemon=True).start()
+            in_a_thread(self._serve, listening)
         return self._sockets[0].getsockname()[1]
 
     def _serve(self, listening: socket.socket) -> None:

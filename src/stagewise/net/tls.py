@@ -28,10 +28,10 @@ class Credentials:
     def __init__(self, key: bytes) -> None:
         digest = hmac.digest(key, b"stagewise certificate authority 1", hashlib.sha256)
         self._authority_key = ec.derive_private_key(1 + int.from_bytes(digest[:31], "big"), ec.SECP256R1())
-        own_key = ec.generate_private_key(ec.SECP256R1())
+        private_key = ec.generate_private_key(ec.SECP256R1())
         self.authority = self._sign(_AUTHORITY, self._authority_key, is_authority=True)
-        self.certificate = self._sign(SERVER_NAME, own_key, is_authority=False)
-        self.private_key = own_key.private_bytes(
+        self.certificate = self._sign(SERVER_NAME, private_key, is_authority=False)
+        self.private_key = private_key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
 

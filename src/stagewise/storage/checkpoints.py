@@ -208,11 +208,6 @@ def _digest_of(manifest: dict[str, Any]) -> str:
 
 
 def digest_of_file(file: Path) -> str | None:
-    digest = hashlib.sha256()
-    try:
-        with file.open("rb") as stream:
-            while chunk := stream.read(1 << 20):
-                digest.update(chunk)
-    except OSError:
-        return None
-    return digest.hexdigest()
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return None

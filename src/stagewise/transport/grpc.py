@@ -90,9 +90,9 @@ class GrpcLink(Link):
         from stagewise.net.secure import dial
 
         name = worker_name(peer)
-        own_address = json.loads(self.settings.store.read(name))
-        host, port = self.settings.gateways.get(peer, own_address)
-        port = port or own_address[1]
+        posted = json.loads(self.settings.store.read(name))
+        host, port = self.settings.gateways.get(peer, posted)
+        port = port or posted[1]
         try:
             address = next(iter(resolve(host)), None)
             if address is None:

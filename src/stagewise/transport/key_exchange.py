@@ -21,8 +21,9 @@ _PUBLIC_BYTES = 32
 _NONCE = bytes(12)  # each cipher's key seals one message
 
 
-def _cipher(own: X25519PrivateKey, theirs: bytes) -> ChaCha20Poly1305:
-    return ChaCha20Poly1305(hashlib.sha256(own.exchange(X25519PublicKey.from_public_bytes(theirs))).digest())
+def _cipher(private: X25519PrivateKey, peer_public: bytes) -> ChaCha20Poly1305:
+    secret = private.exchange(X25519PublicKey.from_public_bytes(peer_public))
+    return ChaCha20Poly1305(hashlib.sha256(secret).digest())
 
 
 def ask(store: dist.Store, rank: int) -> bytes:

@@ -13,10 +13,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from stagewise.common.threads import in_a_thread
 from stagewise.common.tree import tensors_in
 from stagewise.config.schema import BackendSpec, TimeoutsSpec
 from stagewise.errors import StagewiseError
 from stagewise.net.channel import Channel
+from stagewise.net.interfaces import INTERFACE_VARIABLES
 from stagewise.planning.device_assignment import sole_gpu
 from stagewise.transport.codec import Bytes, MalformedMessage, decode, encode
 from stagewise.transport.staging import HostCopier
@@ -203,7 +205,7 @@ class Link(ABC):
             except Exception as error:
                 self._lose(peer, error)
 
-        threading.Thread(target=repeat, daemon=True).start()
+        in_a_thread(repeat)
 
 
 class _NoPeers(Link):
@@ -223,9 +225,7 @@ def before_devices(backend: str) -> None:
 def open_link(settings: LinkSettings) -> Link:
     """Connect to the peers. Import only the chosen backend, since torch may lack RPC and gRPC is slow to load."""
     # Without these, torch listens on whatever the host's name resolves to, often 127.0.1.1.
-    os.environ.update(
-        dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), settings.interface)
-    )
+    os.environ.update(dict.fromkeys(INTERFACE_VARIABLES, settings.interface))
     if settings.workers == 1:
         return _NoPeers(settings)
     return importlib.import_module(f"stagewise.transport.{settings.backend.kind}").connect(settings)

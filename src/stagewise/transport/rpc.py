@@ -29,7 +29,7 @@ _link: "RpcLink"
 def device_maps(settings: LinkSettings) -> dict[int, dict[Any, Any]]:
     """Map this worker's device to the peer's, for each peer that tensors reach from GPU to GPU."""
     gpu = settings.sole_gpu(settings.rank) if settings.backend.device_maps else None
-    return {peer: {gpu: theirs} for peer in settings.peers if gpu and (theirs := settings.sole_gpu(peer))}
+    return {peer: {gpu: peer_gpu} for peer in settings.peers if gpu and (peer_gpu := settings.sole_gpu(peer))}
 
 
 def connect(settings: LinkSettings) -> Link:

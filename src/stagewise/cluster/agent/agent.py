@@ -1,6 +1,7 @@
 """The supervisor on one host. It runs no user code, so it can always answer, and always kill."""
 
 import dataclasses
+import json
 import time
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from stagewise.cluster.connection import Abort, Arrival, Closed, Connection, Own
 from stagewise.config.schema import InterfaceSpec
 from stagewise.errors import StagewiseError
 from stagewise.messages import protocol
+from stagewise.net.addresses import worker_name
 from stagewise.net.channel import ping_interval
 from stagewise.net.interfaces import choose_interface
 from stagewise.net.silence import PEER_SECONDS, SilenceWatch
@@ -30,7 +32,10 @@ class Agent:
         tell_user: Callable[[str], None] = lambda _: None,
         key: bytes = b"",
         main_objects: bytes = b"",
+        endpoints: dict[str, tuple[str, int]] | None = None,
     ) -> None:
+        """`endpoints` is filled with where each worker listens, by name, for a host that relays streams to them."""
+        self._endpoints = endpoints
         self._uplink, self._interface, self._heartbeat = uplink, interface, heartbeat
         self._tell_user, self._key, self._main_objects = tell_user, key, main_objects
         self._environment = {kept_code.VARIABLE: str(kept_code.folder() or "")}
@@ -104,14 +109,13 @@ class Agent:
         if rank is None:
             return
         if isinstance(arrival, protocol.ToCoordinator):
-            self.from_worker(dataclasses.replace(arrival, rank=rank))
+            if self._endpoints is not None and isinstance(arrival, protocol.Post) and arrival.key == worker_name(rank):
+                self._endpoints[arrival.key] = tuple(json.loads(arrival.blob))
+            self._uplink.send(dataclasses.replace(arrival, rank=rank))
             return
         cause = arrival.cause if isinstance(arrival, Closed) else protocol.out_of_place(arrival)
         if isinstance(cause, protocol.ProtocolError):  # any other closing is a death, which is reported with its cause
-            self.from_worker(dataclasses.replace(protocol.rejection(cause, "it"), rank=rank))
-
-    def from_worker(self, message: protocol.ToCoordinator) -> None:
-        self._uplink.send(message)
+            self._uplink.send(dataclasses.replace(protocol.rejection(cause, "it"), rank=rank))
 
     def _look_for_frozen(self, look_every: float) -> None:
         if time.monotonic() < self._next_look:

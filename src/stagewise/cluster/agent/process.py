@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import psutil
 from stagewise.cluster.agent.spawning import spawn, starts_by_exec
 from stagewise.cluster.agent.zygote import FORK_SAFETY, ZYGOTE
 from stagewise.cluster.connection import Connection
+from stagewise.common.threads import in_a_thread
 from stagewise.errors import MEMORY_ADVICE
 from stagewise.messages.protocol import Exited, Output, Setup
 from stagewise.net.channel import SocketChannel
@@ -37,16 +37,22 @@ class WorkerProcess:
         self._stopped_since: float | None = None
         self._tail = b""
         self._memory_kills = _memory_kills()
-        control, self._status, log = spawn(FORK_SAFETY) if starts_by_exec() else ZYGOTE.fork()
+        (control, worker_control), (self._status, worker_status) = socket.socketpair(), socket.socketpair()
+        log, worker_log = os.pipe()
+        with worker_control, worker_status:
+            descriptors = [worker_control.fileno(), worker_log, worker_status.fileno()]
+            if starts_by_exec():
+                spawn(descriptors, FORK_SAFETY)
+            else:
+                ZYGOTE.fork(descriptors)
+        os.close(worker_log)
         self.connection = Connection(SocketChannel(control), uplink.inbox)
         # The worker forks too, so it must keep what makes that safe.
         self.connection.send(
             Setup(rank, {**os.environ, **FORK_SAFETY, **environment}, os.getcwd(), sys.path, main_objects)
         )
-        self._copier = threading.Thread(target=self._copy_output, args=(log,), daemon=True)
-        self._watcher = threading.Thread(target=self._await_exit, daemon=True)
-        self._copier.start()
-        self._watcher.start()
+        self._copier = in_a_thread(self._copy_output, log)
+        self._watcher = in_a_thread(self._await_exit)
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):

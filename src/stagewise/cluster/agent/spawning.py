@@ -9,13 +9,12 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 
 from stagewise.common.signals import STOP_SIGNALS
+from stagewise.common.threads import in_a_thread
 
 # glibc's caches of small blocks keep freed tensors from being joined and used again, which costs a worker hundreds of
 # megabytes. They can be turned off only as a program starts.
@@ -61,17 +60,9 @@ def start_apart(
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
 
 
-def spawn(environment: Mapping[str, str]) -> tuple[socket.socket, socket.socket, int]:
-    """Start a worker, and return its control socket, status socket and log pipe."""
-    (control, their_control), (status, their_status) = socket.socketpair(), socket.socketpair()
-    log, their_log = os.pipe()
-    with their_control, their_status:
-        process = start_apart(
-            __name__, "guard", [their_control.fileno(), their_log, their_status.fileno()], environment
-        )
-    os.close(their_log)
-    threading.Thread(target=process.wait, daemon=True).start()
-    return control, status, log
+def spawn(descriptors: list[int], environment: Mapping[str, str]) -> None:
+    """Start a worker with its control socket, log pipe and status socket."""
+    in_a_thread(start_apart(__name__, "guard", descriptors, environment).wait)
 
 
 def guard(control: int, log: int, status: int) -> None:
@@ -89,7 +80,7 @@ def guard(control: int, log: int, status: int) -> None:
             os.read(status, 1)
         kill()
 
-    threading.Thread(target=await_the_owner, daemon=True).start()
+    in_a_thread(await_the_owner)
     with contextlib.suppress(OSError):
         os.write(status, f"{worker.pid}\n".encode())
     code = worker.wait()

@@ -46,14 +46,10 @@ class Zygote:
                 self._running = process, requests
             return self._running[1]
 
-    def fork(self) -> tuple[socket.socket, socket.socket, int]:
-        """Fork a worker, and return its control socket, status socket and log pipe."""
-        (control, their_control), (status, their_status) = socket.socketpair(), socket.socketpair()
-        log, their_log = os.pipe()
-        with their_control, their_status, contextlib.suppress(OSError):  # a dead zygote shows on the status socket
-            socket.send_fds(self._requests(), [b"w"], [their_control.fileno(), their_log, their_status.fileno()])
-        os.close(their_log)
-        return control, status, log
+    def fork(self, descriptors: list[int]) -> None:
+        """Fork a worker with its control socket, log pipe and status socket."""
+        with contextlib.suppress(OSError):  # a dead zygote shows on the status socket
+            socket.send_fds(self._requests(), [b"w"], descriptors)
 
     def stop(self) -> None:
         if self._running:

@@ -11,7 +11,7 @@ from stagewise.config.typed import show
 from stagewise.errors import StagewiseError, counted
 
 _CANDIDATE_PORTS = 8
-_OWN_TO_EACH_HOST = (
+_PER_HOST_KEYS = (
     "topology.rank",
     "topology.master",
     "topology.key_file",
@@ -52,15 +52,15 @@ def check_process_count(spec: Spec, started: int, what: str, fix: Callable[[int]
 
 
 def shared_config(spec: Spec) -> dict[str, str]:
-    shared = {key: show(value) for key, value in flat_keys(spec.plain()) if not key.startswith(_OWN_TO_EACH_HOST)}
+    shared = {key: show(value) for key, value in flat_keys(spec.plain()) if not key.startswith(_PER_HOST_KEYS)}
     return {**shared, "the order of model.layers": ",".join(spec.model.layers)}
 
 
-def config_difference(who: str, theirs: dict[str, str], ours: dict[str, str]) -> str | None:
+def config_difference(who: str, joining: dict[str, str], expected: dict[str, str]) -> str | None:
     lines = [
-        f"  {key}: {theirs.get(key, 'not set')} there, {ours.get(key, 'not set')} on worker 0"
-        for key in {**ours, **theirs}
-        if theirs.get(key) != ours.get(key)
+        f"  {key}: {joining.get(key, 'not set')} there, {expected.get(key, 'not set')} on worker 0"
+        for key in {**expected, **joining}
+        if joining.get(key) != expected.get(key)
     ]
     if not lines:
         return None

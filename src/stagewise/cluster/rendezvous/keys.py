@@ -53,11 +53,11 @@ class RunDirectoryKey(KeyFile):
 
     def __init__(self, run_dir: Path, token: str) -> None:
         self._path = run_dir / f".key-{hashlib.sha256(token.encode()).hexdigest()[:12]}"
-        self._is_own = False
+        self._has_made_key = False
         self.advice = "Put hydra.run.dir on a disk that the nodes share, or name a topology.key_file that all have."
 
     def make(self, tell: Callable[[str], None]) -> bytes:
-        key, self._is_own = new_key(), True
+        key, self._has_made_key = new_key(), True
         self._path.unlink(missing_ok=True)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
             if not is_private(os.fstat(stream.fileno())):
@@ -77,7 +77,7 @@ class RunDirectoryKey(KeyFile):
         return []
 
     def close(self) -> None:
-        if self._is_own:
+        if self._has_made_key:
             self._path.unlink(missing_ok=True)
 
 

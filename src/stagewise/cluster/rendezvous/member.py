@@ -188,7 +188,7 @@ class _Member:
             raise DialError(diagnosis.NO_FAMILY)
         if spec.backend.authenticated or spec.interface.allow_public:
             return found
-        if addresses.is_public(found[0]) and all(map(addresses.is_public, found)):
+        if all(map(addresses.is_public, found)):
             raise public_address_refusal(spec.backend.kind, f"The master's address {found[0]}")
         return [address for address in found if not addresses.is_public(address)]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import getpass
-import json
 import os
 import queue
 import shlex
@@ -16,11 +15,11 @@ from stagewise.cluster.connection import Abort, Closed, Connection, OwnSignal
 from stagewise.cluster.job import Job
 from stagewise.cluster.rendezvous import handshake
 from stagewise.common.signals import on_stop_signal
+from stagewise.common.threads import in_a_thread
 from stagewise.config.schema import Spec
 from stagewise.messages import protocol
 from stagewise.messages.events import Events
 from stagewise.net import secure
-from stagewise.net.addresses import worker_name
 from stagewise.net.channel import Channel
 from stagewise.net.interfaces import choose_interface
 from stagewise.net.keys import create_key_file, read_key_file
@@ -34,18 +33,6 @@ _HANDOVER_SECONDS = 3.0  # for the previous job to clean up
 def run(job: Job, events: Events) -> RunResult:
     _Server(job.spec, events).run()
     return RunResult(job.run_dir, "completed")
-
-
-class _RelayingAgent(Agent):
-    """An agent whose workers listen on loopback, and get their streams relayed by the server."""
-
-    relays: dict[str, tuple[str, int]]
-
-    def from_worker(self, message: protocol.ToCoordinator) -> None:
-        if isinstance(message, protocol.Post) and message.key == worker_name(message.rank or 0):
-            address, port = json.loads(message.blob)
-            self.relays[message.key] = address, port
-        super().from_worker(message)
 
 
 class _Server:
@@ -94,7 +81,7 @@ class _Server:
             current[1].inbox.put((None, notice))
 
     def _accept(self, channel: Channel) -> None:
-        threading.Thread(target=self._attend, args=(Connection(channel),), daemon=True).start()
+        in_a_thread(self._attend, Connection(channel))
 
     def _attend(self, connection: Connection) -> None:
         try:
@@ -128,8 +115,7 @@ class _Server:
         self._events.note("A job has started.")
         loopback = dataclasses.replace(self._spec.interface, kind="loopback", name=None, subnet=None, per_host={})
         with keeping_code_of(self._kept_code, hello.identity):
-            agent = _RelayingAgent(connection, loopback, hello.heartbeat, key=self._key)
-            agent.relays = self._listener.relays
+            agent = Agent(connection, loopback, hello.heartbeat, key=self._key, endpoints=self._listener.relays)
             ending = agent.serve()
         cause = ending.cause if isinstance(ending, Closed) else "it was replaced or aborted"
         how = ending.status if isinstance(ending, protocol.End) else f"dropped: {cause}"

@@ -30,13 +30,13 @@ def run(job: Job, events: Events) -> RunResult:
     on_one_host = environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]
     rank, master, key_file = int(environment["RANK"]), "localhost" if on_one_host else master, spec.topology.key_file
     store = "localhost" if rank == 0 else master, int(environment["MASTER_PORT"])
-    own_key = TorchrunKey(token, store, rank, spec.partition.workers, on_one_host)
+    default_key = TorchrunKey(token, store, rank, spec.partition.workers, on_one_host)
     rendezvous = Rendezvous(
         rank=rank,
         masters=[master],
         ports=[port] if port else derived_ports(spec, token),
         token=token,
-        keys=own_key if key_file == DEFAULT_KEY_FILE else KeyFile(key_file),
+        keys=default_key if key_file == DEFAULT_KEY_FILE else KeyFile(key_file),
         relaunched=True,
         quiet=environment.get("LOCAL_RANK", "0") != "0",
     )

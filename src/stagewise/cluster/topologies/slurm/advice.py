@@ -11,7 +11,7 @@ _FOR_REFUSALS = {
     "node count": "Lower topology.nodes; the default is one for each worker.",
     "memory": "Check topology.memory against `sinfo -o '%P %m'`.",
 }
-_FOR_WAITS = {
+FOR_WAITS = {  # by the reason for which a job is pending. With any other, it only has to wait
     "PartitionNodeLimit": "The queue does not allow that many nodes. The default is one a worker; set topology.nodes.",
     "PartitionTimeLimit": _FOR_REFUSALS["time limit"],
     "PartitionConfig": "The queue cannot meet the request. Check topology.nodes, topology.cpus and topology.memory.",
@@ -39,8 +39,3 @@ def for_early_warning(spec: Spec) -> str:
 def for_refusal(complaint: str) -> str:
     general = "Check topology.nodes, topology.cpus, topology.memory and the other requests against `sinfo`."
     return next((advice for words, advice in _FOR_REFUSALS.items() if words in complaint.lower()), general)
-
-
-def for_wait(reason: str) -> str | None:
-    """Return advice for a job that is pending for this reason, or None if it only has to wait."""
-    return _FOR_WAITS.get(reason)

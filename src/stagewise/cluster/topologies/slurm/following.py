@@ -5,7 +5,7 @@ import queue
 import time
 from pathlib import Path
 
-from stagewise.cluster.topologies.slurm.advice import for_ending, for_wait
+from stagewise.cluster.topologies.slurm.advice import FOR_WAITS, for_ending
 from stagewise.cluster.topologies.slurm.queued import ENDED, FORGOTTEN, JobId, cancel, states
 from stagewise.cluster.topologies.slurm.script import OUTPUT
 from stagewise.common.signals import on_stop_signal
@@ -77,7 +77,7 @@ class _Followed:
         self.echo_output()
         if shown != self.state and state not in ("COMPLETING", FORGOTTEN):
             self._events.note(f"Job {self.id}: {shown}")
-            if state == "PENDING" and (advice := for_wait(reason)):
+            if state == "PENDING" and (advice := FOR_WAITS.get(reason)):
                 self._events.warn(f"Job {self.id} will not start as it is. {advice} Ctrl-C cancels it.")
         self.state = shown
 

@@ -45,8 +45,8 @@ class Requeueing:
             self._give_up(result)
 
     def _requeue(self) -> None:
-        self._events.note(f"Requeueing job {_own_id()}; it will go on in the same run directory.")
-        answer = call("scontrol", "requeue", _own_id())
+        self._events.note(f"Requeueing job {_job_id()}; it will go on in the same run directory.")
+        answer = call("scontrol", "requeue", _job_id())
         if answer.returncode:
             self._events.warn(f"Slurm did not requeue the job: {answer.stderr.strip()}")
 
@@ -56,7 +56,7 @@ class Requeueing:
         dataclasses.replace(RunResult.read(result.run_dir) or result, status="failed", error=error).write()
 
 
-def _own_id() -> str:
+def _job_id() -> str:
     """Return this job's id for scontrol. An array's last task has the array's number, which would name all tasks."""
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -65,5 +65,5 @@ def _own_id() -> str:
 
 def _is_being_preempted() -> bool:
     """Detect a preemption's grace time. Before Slurm 24.05, a job that exits in it fails, and is not requeued."""
-    shown = call("scontrol", "show", "job", _own_id()).stdout if shutil.which("scontrol") else ""
+    shown = call("scontrol", "show", "job", _job_id()).stdout if shutil.which("scontrol") else ""
     return "JobState=RUNNING" in shown and re.search(r"\bPreemptTime=(?!None)", shown) is not None

@@ -10,11 +10,7 @@ from stagewise.storage.run_directory import LOGS
 OUTPUT = Path(LOGS, "slurm.out")
 
 
-def sbatch_flags(spec: Spec, run_dir: Path) -> list[list[str]]:
-    return [words for _, words in _requests(spec, run_dir)]
-
-
-def _requests(spec: Spec, run_dir: Path) -> list[tuple[str, list[str]]]:
+def sbatch_flags(spec: Spec, run_dir: Path) -> list[tuple[str, list[str]]]:
     """Return each sbatch flag, with the config key that it comes from."""
     topology, workers = spec.topology, spec.partition.workers
     options = {
@@ -39,11 +35,11 @@ def _requests(spec: Spec, run_dir: Path) -> list[tuple[str, list[str]]]:
 
 
 def batch_script(spec: Spec, run_dir: Path, command: list[str]) -> str:
-    topology = spec.topology
+    topology, flags = spec.topology, sbatch_flags(spec, run_dir)
     return "\n".join(
         [
             "#!/bin/bash" + (" -l" if topology.setup else ""),  # `module` exists only in a login shell
-            *(" ".join(["#SBATCH", *(_quoted(key, word) for word in flag)]) for key, flag in _requests(spec, run_dir)),
+            *(" ".join(["#SBATCH", *(_quoted(key, word) for word in flag)]) for key, flag in flags),
             "",
             "set -e",
             *topology.setup,

@@ -67,7 +67,7 @@ def _overriding_flags(job: Job) -> list[str]:
     """Return the flags again if SBATCH_ variables are set, which override a script but not the command line."""
     if not any(name.startswith("SBATCH_") for name in os.environ):
         return []
-    return [word for flag in sbatch_flags(job.spec, job.run_dir) for word in flag]
+    return [word for _, flag in sbatch_flags(job.spec, job.run_dir) for word in flag]
 
 
 def _fetch_model(job: Job, events: Events) -> Path | None:

@@ -1,6 +1,5 @@
 """The agent on a host that was reached over ssh. It lives as long as that one connection."""
 
-import json
 import os
 import socket
 
@@ -25,13 +24,13 @@ def main(reading: int, writing: int) -> None:
     for descriptor in (reading, writing):
         os.set_inheritable(descriptor, False)
     ZYGOTE.warm_up()
-    endpoints: dict[int, tuple[str, int]] = {}
+    endpoints: dict[str, tuple[str, int]] = {}
 
     def dial(rank: int) -> socket.socket:
         """Connect to a worker of this host. Nothing else can be reached through the tunnel."""
-        if rank not in endpoints:
+        if (name := addresses.worker_name(rank)) not in endpoints:
             raise ConnectionRefusedError
-        return socket.create_connection(endpoints[rank], CONNECT_SECONDS)
+        return socket.create_connection(endpoints[name], CONNECT_SECONDS)
 
     tunnel = Multiplexer(reading, writing, dial, write_framed)
     uplink = Connection(SocketChannel(tunnel.control, _FIRST_ORDER_SECONDS))
@@ -54,18 +53,12 @@ def _describe(wants_gpus: bool) -> protocol.Serving:
 
 class _TunnellingAgent(Agent):
     def __init__(
-        self, uplink: Connection, order: protocol.Serve, entrances: Entrances, endpoints: dict[int, tuple[str, int]]
+        self, uplink: Connection, order: protocol.Serve, entrances: Entrances, endpoints: dict[str, tuple[str, int]]
     ) -> None:
-        super().__init__(uplink, order.interface, order.heartbeat, key=order.blob)
-        self._entrances, self._endpoints = entrances, endpoints
+        super().__init__(uplink, order.interface, order.heartbeat, key=order.blob, endpoints=endpoints)
+        self._entrances = entrances
 
     def _carry_out(self, order: Arrival) -> protocol.ToCoordinator | None:
         if isinstance(order, protocol.OpenTunnels):
             return protocol.TunnelsOpen({peer: self._entrances.port_for(peer) for peer in order.peers})
         return super()._carry_out(order)
-
-    def from_worker(self, message: protocol.ToCoordinator) -> None:
-        if isinstance(message, protocol.Post) and message.rank and message.key == addresses.worker_name(message.rank):
-            address, port = json.loads(message.blob)
-            self._endpoints[message.rank] = address, port
-        super().from_worker(message)

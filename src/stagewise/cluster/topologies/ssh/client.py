@@ -15,6 +15,7 @@ import time
 
 from stagewise.cluster.topologies.ssh.framing import SAY_THE_END, Unframer
 from stagewise.cluster.topologies.ssh.user_config import SshConfig, destination
+from stagewise.common.threads import in_a_thread
 from stagewise.errors import StagewiseError, printable
 
 _CONNECT_SECONDS = 8  # unless the user's config has a ConnectTimeout
@@ -164,10 +165,8 @@ class _Ssh:
             self.stream.close()
             ssh_end.close()
             raise StagewiseError(f"topology=ssh cannot run ssh: {error.strerror}. Install OpenSSH.") from None
-        self._listener = threading.Thread(target=self._keep_errors, daemon=True)
-        self._sorter = threading.Thread(target=self._sort_output, args=(ssh_end,), daemon=True)
-        self._listener.start()
-        self._sorter.start()
+        self._listener = in_a_thread(self._keep_errors)
+        self._sorter = in_a_thread(self._sort_output, ssh_end)
 
     def _keep_errors(self) -> None:
         assert self._process.stderr
@@ -176,10 +175,10 @@ class _Ssh:
                 if text := line.decode(errors="replace").strip():
                     self._said.append(printable(text[:300]))
 
-    def _sort_output(self, theirs: socket.socket) -> None:
+    def _sort_output(self, ssh_end: socket.socket) -> None:
         assert self._process.stdout
         frames = Unframer()
-        with theirs, self._process.stdout as output:
+        with ssh_end, self._process.stdout as output:
             with contextlib.suppress(OSError, ValueError):
                 while not frames.has_ended and (piece := os.read(output.fileno(), 1 << 18)):
                     self.last_heard = time.monotonic()
@@ -187,9 +186,9 @@ class _Ssh:
                     if not self.is_logged_in:
                         self._look_for_login(stray)
                     if framed:
-                        theirs.sendall(framed)
+                        ssh_end.sendall(framed)
             with contextlib.suppress(OSError):
-                theirs.shutdown(socket.SHUT_RDWR)
+                ssh_end.shutdown(socket.SHUT_RDWR)
         self.settled.set()
 
     def _look_for_login(self, stray: bytes) -> None:

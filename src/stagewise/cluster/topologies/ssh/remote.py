@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from stagewise.cluster.connection import Closed, Connection
 from stagewise.cluster.rendezvous.handshake import first_arrival
 from stagewise.cluster.topologies.ssh.client import Login
 from stagewise.cluster.topologies.ssh.preparation import Payload, Preparation
+from stagewise.common.threads import in_a_thread
 from stagewise.errors import StagewiseError
 from stagewise.messages import protocol
 from stagewise.net.addresses import resolve
@@ -47,7 +47,7 @@ class Remote:
         self.login = Login(host, order.heartbeat)
         self._preparation = Preparation(self.login, payload, order.heartbeat, tell)
         self._order, self._seconds, self._dial, self._on_settled = order, seconds, dial, on_settled
-        threading.Thread(target=self._run, daemon=True).start()
+        in_a_thread(self._run)
 
     def _run(self) -> None:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from stagewise.cluster.hosts import Host, HostPool
-from stagewise.cluster.network import HostAddress, await_hosts
+from stagewise.cluster.network import HostAddress, ask_hosts
 from stagewise.cluster.topologies.ssh.remote import Session
 from stagewise.config.schema import Spec
 from stagewise.errors import listing
@@ -21,9 +21,9 @@ class Routes:
     """The route of each link. The lower rank dials, so nobody dials this machine; undialled hosts use loopback."""
 
     def __init__(
-        self, pool: HostPool, spec: Spec, plan: Plan, sessions: Mapping[Host, Session], own: Entrances
+        self, pool: HostPool, spec: Spec, plan: Plan, sessions: Mapping[Host, Session], entrances: Entrances
     ) -> None:
-        """Try the direct links, and open tunnels for the rest. `own` are this machine's entrances to the tunnels."""
+        """Try the direct links, and open tunnels for the rest. `entrances` lead from this machine into them."""
         self._pool, self._spec, self._sessions = pool, spec, sessions
         self._links = [pair for pair in plan.connections() if pool.host_of(pair[0]) is not pool.host_of(pair[1])]
         self._pairs = list(dict.fromkeys((pool.host_of(low), pool.host_of(high)) for low, high in self._links))
@@ -31,7 +31,7 @@ class Routes:
         self._direct = self._probe(outward)
         dialled = {target for _, target in self._direct}
         self.addresses = {host: outward[host] if host in dialled else _LOOPBACK for host in pool.hosts}
-        self._tunnel_ports = self._open_tunnels(own)
+        self._tunnel_ports = self._open_tunnels(entrances)
 
     def _outward_addresses(self) -> dict[Host, HostAddress]:
         found = {
@@ -41,14 +41,13 @@ class Routes:
         }
         if self._spec.interface.kind == "loopback":
             return {}
-        for host in self._sessions:
-            host.connection.send(protocol.ChooseInterface(None, local_run=True))
-        for host, answer in await_hosts(self._pool, self._spec, protocol.InterfaceChosen, self._sessions).items():
+        orders = dict.fromkeys(self._sessions, protocol.ChooseInterface(None, local_run=True))
+        for host, answer in ask_hosts(self._pool, self._spec, orders, protocol.InterfaceChosen).items():
             if not is_loopback(address := (choice := answer.choice).addresses[0]):  # so the user has named it
                 found[host] = HostAddress(address, choice.name, choice.reason)
         return {host: outward for host, outward in found.items() if not is_loopback(outward.address)}
 
-    def _address_of(self, target: Host, own: HostAddress, source: Host) -> str | None:
+    def _address_of(self, target: Host, outward: HostAddress, source: Host) -> str | None:
         """Return an address known to mean `target` at `source`. Elsewhere, a private address may be a stranger's."""
         topology, callee, caller = self._spec.topology, self._sessions[target], self._sessions.get(source)
         if caller and topology.peer_addresses:
@@ -56,16 +55,16 @@ class Routes:
         is_beside_us = caller is None or (
             caller.serving.address in caller.dialled and not is_public(caller.serving.address)
         )
-        if own.address != callee.serving.address:  # interface.* names it, for a network that the hosts share
-            return own.address if is_beside_us and callee.serving.address in callee.dialled else None
-        if own.address in callee.dialled:
-            return own.address if is_beside_us or is_public(own.address) else None
+        if outward.address != callee.serving.address:  # interface.* names it, for a network that the hosts share
+            return outward.address if is_beside_us and callee.serving.address in callee.dialled else None
+        if outward.address in callee.dialled:
+            return outward.address if is_beside_us or is_public(outward.address) else None
         if callee.dialled:  # behind a provider's NAT, only ports that the user has opened lead to it
             address = callee.dialled[0]
             is_known = not is_loopback(address) and (is_beside_us or is_public(address))
             return address if self._spec.backend.ports and is_known else None
         share_a_jump_host = caller and not caller.dialled and caller.serving.client == callee.serving.client
-        return own.address if share_a_jump_host else None
+        return outward.address if share_a_jump_host else None
 
     def _probe(self, outward: Mapping[Host, HostAddress]) -> dict[tuple[Host, Host], str]:
         pool, spec = self._pool, self._spec
@@ -74,31 +73,28 @@ class Routes:
             for source, target in self._pairs
             if target in outward and (address := self._address_of(target, outward[target], source))
         }
-        sources, targets = {source for source, _ in hopeful}, {target for _, target in hopeful}
-        for host in targets:
-            host.connection.send(protocol.Listen(outward[host].address, list(spec.backend.port_range or [0]), False))
-        listening = await_hosts(pool, spec, protocol.Listening, targets)
-        for host in sources:
-            probes = {to.ranks[0]: (address, listening[to].port) for (by, to), address in hopeful.items() if by is host}
-            host.connection.send(protocol.Probe(probes, False, _PROBE_SECONDS))
-        probed = await_hosts(pool, spec, protocol.Probed, sources)
-        for host in targets:
+        ports = list(spec.backend.port_range or [0])
+        listens = {target: protocol.Listen(outward[target].address, ports, False) for _, target in hopeful}
+        listening = ask_hosts(pool, spec, listens, protocol.Listening)
+        dials: dict[Host, dict[int, Endpoint]] = {source: {} for source, _ in hopeful}
+        for (source, target), address in hopeful.items():
+            dials[source][target.ranks[0]] = address, listening[target].port
+        probes = {source: protocol.Probe(targets, False, _PROBE_SECONDS) for source, targets in dials.items()}
+        probed = ask_hosts(pool, spec, probes, protocol.Probed)
+        for host in listens:
             host.connection.send(protocol.StopListening())
         return {(by, to): address for (by, to), address in hopeful.items() if to.ranks[0] not in probed[by].failures}
 
-    def _open_tunnels(self, own: Entrances) -> dict[Host, dict[int, int]]:
+    def _open_tunnels(self, entrances: Entrances) -> dict[Host, dict[int, int]]:
         pool = self._pool
         peers: dict[Host, list[int]] = {host: [] for host in pool.hosts}
         for low, high in self._links:
             if (pool.host_of(low), pool.host_of(high)) not in self._direct:
                 peers[pool.host_of(low)].append(high)
-        for host in self._sessions:
-            host.connection.send(protocol.OpenTunnels(peers[host]))
-        opened = await_hosts(pool, self._spec, protocol.TunnelsOpen, self._sessions)
-        here = pool.host_of(0)
-        return {here: {peer: own.port_for(peer) for peer in peers[here]}} | {
-            host: answer.ports for host, answer in opened.items()
-        }
+        orders = {host: protocol.OpenTunnels(peers[host]) for host in self._sessions}
+        opened = ask_hosts(pool, self._spec, orders, protocol.TunnelsOpen)
+        ports, here = {host: answer.ports for host, answer in opened.items()}, pool.host_of(0)
+        return {here: {peer: entrances.port_for(peer) for peer in peers[here]}} | ports
 
     def gateways(self, rank: int) -> dict[int, Endpoint]:
         host = self._pool.host_of(rank)
