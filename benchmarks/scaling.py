@@ -13,6 +13,7 @@ from stagewise.model.sources import open_builder
 from stagewise.planning.costs import Labels, MachineCosts, ModelProfile, estimated_times
 from stagewise.planning.planner import Planner
 from stagewise.planning.simulation import LinkSpeed
+from stagewise.storage.resolved_model import ResolvedModel
 
 LENGTH, MICROBATCHES, FLOPS = 2048, 256, 50e12
 MODEL = ["model.depth=64", "model.width=3072", "model.heads=24"]
@@ -32,7 +33,7 @@ def step_seconds(stages, replicas, link):
     return planner.forecast(plan, MachineCosts([times], links=dict.fromkeys(plan.connections(), link))).step_seconds
 
 
-builder = open_builder(spec_of(1, 1).model, 0)
+builder = open_builder(ResolvedModel(**vars(spec_of(1, 1).model)), 0)
 layers, values = profile_model(builder, torch.zeros(1, LENGTH, dtype=torch.long), run=True)
 profile = ModelProfile(
     tuple(builder.layers), tuple(layers), values, Labels("", 0, False, None), (1,) * MICROBATCHES, 2, False

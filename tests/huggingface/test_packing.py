@@ -11,15 +11,13 @@ import torch
 import transformers
 from torch.nn import functional
 
-import stagewise
 from stagewise.common.forking import in_a_child
-from stagewise.config.schema import ModelSpec
-from stagewise.config.spec import make_spec
 from stagewise.data.packing import packed_input
 from stagewise.huggingface.build import from_config
-from stagewise.inspection import adapting
+from stagewise.inspection import resolving
 from stagewise.inspection.probe import packing
 from stagewise.inspection.probe.packing import try_packing
+from stagewise.storage.resolved_model import ResolvedModel
 
 from support.families import FAMILIES
 
@@ -50,7 +48,7 @@ def test_packed_attention_may_use_any_backend_but_cudnn(monkeypatch):
 
 def spec_of(config):
     module = {"_target_": "stagewise.huggingface.build.from_config", "task": "causal_lm", "config": config}
-    return ModelSpec({}, None, "auto", (), (), None, False, module=module, name="some/model")
+    return ResolvedModel({}, None, "auto", (), (), None, False, module=module, name="some/model")
 
 
 def verdict(spec, trains=True):
@@ -87,6 +85,5 @@ def test_logits_that_would_agree_anyway_are_no_pass(monkeypatch, value):
 
 @pytest.mark.parametrize("failure", [lambda *_: 1 / 0, lambda *_: os._exit(9)], ids=["raises", "dies"])
 def test_a_probe_that_fails_is_no_pass(monkeypatch, failure):
-    monkeypatch.setattr(adapting, "try_packing", failure)
-    spec = make_spec(stagewise.compose([]))
-    assert "could not be tried" in adapting._tried(spec)[0]
+    monkeypatch.setattr(resolving, "try_packing", failure)
+    assert "could not be tried" in resolving._tried(spec_of("{}"), 0, True)[0]

@@ -10,6 +10,7 @@ from stagewise.inspection.probe.conclusions import probe
 from stagewise.inspection.probe.optimizer import probe_optimizer
 from stagewise.model.profile import profile_model
 from stagewise.model.sources import open_builder
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
 
 from support import awkward
@@ -18,8 +19,9 @@ from support.runs import compose, layer, small_model
 
 def probed(directory, *overrides, model=None, data=None):
     spec = make_spec(compose(directory, *overrides, model=model, data=data))
-    layers, _ = profile_model(open_builder(spec.model, 0), None, run=False)
-    return probe(spec, Datasets(spec, None).sample(), layers, trains=True, evaluates=False)
+    resolved = ResolvedModel(**vars(spec.model))
+    layers, _ = profile_model(open_builder(resolved, 0), None, run=False)
+    return probe(spec, resolved, Datasets(spec, None).sample(), layers, trains=True, evaluates=False)
 
 
 @pytest.mark.parametrize("kind", awkward.EXACT)

@@ -13,6 +13,7 @@ from stagewise.messages import protocol
 from stagewise.messages.protocol import ProtocolError
 from stagewise.messages.wire import pack, unpack
 from stagewise.planning.plan import Edge, Plan, StagePlan
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor
 
 
@@ -24,10 +25,23 @@ def framed(blob=b"", **fields):
 def test_nested_messages_keep_their_types():
     plan = Plan((StagePlan(0, 0, ("a",)), StagePlan(1, 1, ("b",))), (Edge(0, 1, ("a",)),), (), "1f1b", None)
     spec = make_spec(stagewise.compose([]))
+    model = ResolvedModel(**vars(spec.model), packed=True)
     stored = {"w": StoredTensor("f", "F32", [2], 8, 8)}
     for message in (
         protocol.Connect(
-            1, spec, plan, 2, protocol.Kernels(onednn=True), [["cpu"]], "::1", "lo", "why", {3: ("vm", 22)}, [1], b"key"
+            1,
+            spec,
+            model,
+            plan,
+            2,
+            protocol.Kernels(onednn=True),
+            [["cpu"]],
+            "::1",
+            "lo",
+            "why",
+            {3: ("vm", 22)},
+            [1],
+            b"key",
         ),
         protocol.RunAction(0, stored, protocol.TrainingState(step=3, loss=0.5), False, None, None),
         protocol.Probed({2: "refused"}, rank=1),

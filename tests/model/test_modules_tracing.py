@@ -1,5 +1,7 @@
 """What building and tracing an existing module keep, and what they refuse."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -10,7 +12,8 @@ from stagewise.errors import StagewiseError
 from stagewise.model.builder import PLAIN
 from stagewise.model.profile import profile_model
 from stagewise.model.shard import ModelShard
-from stagewise.model.sources import open_builder, with_tracing
+from stagewise.model.sources import needs_tracing, open_builder, trace_model
+from stagewise.storage.resolved_model import ResolvedModel
 
 from support.runs import compose
 
@@ -20,8 +23,10 @@ VECTORS = torch.linspace(-1, 1, 96).view(12, 8)
 def builder_of(tmp_path, name, *overrides, input=VECTORS, **arguments):
     model = {"module": {"_target_": f"support.modules.{name}", **arguments}}
     batch = Batch(input, None, 12, None, False, 12)
-    spec = with_tracing(make_spec(compose(tmp_path, *overrides, model=model)), batch, [3] * 4)
-    return open_builder(spec.model, spec.seed)
+    spec = make_spec(compose(tmp_path, *overrides, model=model))
+    resolved = ResolvedModel(**vars(spec.model))
+    tracing = trace_model(spec, resolved, batch, 3) if needs_tracing(spec, resolved) else None
+    return open_builder(dataclasses.replace(resolved, tracing=tracing), spec.seed)
 
 
 def run(builder, input):

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 import stagewise
 from stagewise import StagewiseError
-from stagewise.config.schema import ModelSpec, ResolvedAdapter
 from stagewise.storage.merging import Merge
+from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor
 
 from support.chats import (
@@ -101,7 +101,7 @@ def test_the_users_own_model_is_merged_as_it_was_quantized(tmp_path, reference):
 
 def test_a_merged_model_that_would_lack_a_tensor_is_refused():
     adapter = ResolvedAdapter(2, 2, 0.0, ("first",), (), (), (), ["first"])
-    model = ModelSpec({}, None, "auto", (), (), None, False, resolved_adapter=adapter)
+    model = ResolvedModel({}, None, "auto", (), (), None, False, adapter=adapter)
     stored = {"first.weight": StoredTensor("file", "F32", [2, 2], 0, 16)}
     with pytest.raises(StagewiseError, match=r"no file holds experts\.down_proj,"):
         Merge(model, {"first.weight": [2, 2], "experts.down_proj": [2, 2, 2]}, stored, []).check()

@@ -9,13 +9,7 @@ from stagewise.config.typed import describe_type, field_types
 
 CONF = Path(__file__).parents[2] / "conf"
 _LINE = re.compile(r"(?P<indent> *)(?P<name>\w+):(?: (?P<default>[^#]*?))? *(?:# (?P<meaning>.*))?")
-_FILLED_IN = (
-    "model.tracing",
-    "model.resolved_adapter",
-    "model.packs_chats",
-    "trainer.chooses_microbatches",
-    "reusable",
-)
+_FILLED_IN = ("trainer.chooses_microbatches", "reusable")
 _OPENING = """# Config reference
 
 `group=option` chooses an option, and `section.key=value` sets a key; `???` must be set. `make docs` makes this page

@@ -146,15 +146,14 @@ class Attempt:
         self._events.note(f"Wrote the merged model to {shown_path(folder)}")
 
     def _export(self, saved: Checkpoint) -> None:
-        run_dir, pretrained = self._job.run_dir, self._inspection.pretrained
-        has_adapter = self._spec.model.resolved_adapter is not None
-        export(saved, run_dir / (ADAPTER if has_adapter else FINAL_WEIGHTS), pretrained)
+        run_dir, model = self._job.run_dir, self._inspection.model
+        export(saved, run_dir / (ADAPTER if model.adapter else FINAL_WEIGHTS), model.files)
         if (best := self.best) and best.step != saved.step:
-            export(best, run_dir / BEST_WEIGHTS, pretrained)
+            export(best, run_dir / BEST_WEIGHTS, model.files)
         else:
             shutil.rmtree(run_dir / BEST_WEIGHTS, ignore_errors=True)  # from before a resume
-        if has_adapter and self._spec.adapter.merge:
+        if model.adapter and self._spec.adapter.merge:
             self._events.emit(protocol.Phase("Merging the adapter into the model"))
             write_merged(saved, run_dir / FINAL_WEIGHTS, self._inspection, self.started_from)
-        elif has_adapter:
+        elif model.adapter:
             shutil.rmtree(run_dir / FINAL_WEIGHTS, ignore_errors=True)  # merged before a resume

@@ -130,44 +130,49 @@ class Coordinator:
 
     def _attempt(self) -> None:
         """Start workers and run the action to its end. Raise Fault if a worker, a link or a host fails."""
-        pool, events, is_first = self._pool, self._events, not self._is_announced
         self._folder.tidy()
+        is_first = not self._is_announced
         is_recut = not is_first and self._regroup()
-        source = ResumeSource(self._job, self._folder, events.warn, self._is_restart or self._job.continuing)
+        source = ResumeSource(self._job, self._folder, self._events.warn, self._is_restart or self._job.continuing)
         inspection = self._inspection = self._inspection or self._inspect(source)
-        if inspection.spec.partition.workers == 1 < self._spec.partition.workers:  # the model is left uncut
-            pool.reassign({pool.host_of(0): (0,)}, 1)
         planner = Planner(inspection.spec, inspection.profile)
-        if not self._plan and not is_first:
-            self._plan = self._recutter.plan(planner, inspection)
-        self._plan = self._plan or choose_plan(pool, self._topology, events, planner, inspection, self._is_restart)
+        plan = self._plan = self._plan or self._choose_plan(planner, inspection)
         if self._action.scope is Scope.PLAN:
             return
-        other = other_run(pool, inspection, self._plan) if self._action.verifies else None
+
+        other = other_run(self._pool, inspection, plan) if self._action.verifies else None
         comparison: protocol.Comparison | None = "keep" if other else None
-        attempt = self._current = Attempt(self._job, pool, events, inspection, self._plan, source, comparison)
+        attempt = self._current = Attempt(self._job, self._pool, self._events, inspection, plan, source, comparison)
         if is_first:
-            self._announce(inspection, self._plan)
-            self._is_announced = True
-        group = WorkerGroup(pool, self._topology, events, inspection.spec, self._plan, self._is_restart)
-        events.emit(WorkersPlaced(planner, self._plan, group.workers))
+            self._announce(inspection, plan)
+        group = self._group(inspection, plan)
+        self._events.emit(WorkersPlaced(planner, plan, group.workers))
         if is_first or is_recut:
             group.show_places()
         if self._action.scope is Scope.NETWORK:
-            self._diagnose(group)
-            return
+            return self._diagnose(group)
+
         group.spawn()
         if is_first:
             group.show_devices()
-            check_fit(pool, events, planner, self._plan, group.gpu_memory)
-        self._recutter.confirm(planner, self._plan, group.gpu_memory)
-        if not self._has_begun and (note := self._going_on.begin(inspection, attempt.started_from)):
-            events.note(note)
-        self._say_where_it_starts(source, inspection, is_first)
-        self._has_begun = True
+            check_fit(self._pool, self._events, planner, plan, group.gpu_memory)
+        self._recutter.confirm(planner, plan, group.gpu_memory)
+        self._begin(attempt, source, inspection, is_first)
         outcome = attempt.run(group, self._accept)
         if other and not (outcome.error or outcome.stopped):
             outcome = self._run_for_comparison(*other, source)
+        self._record(outcome, attempt, inspection)
+
+    def _choose_plan(self, planner: Planner, inspection: protocol.Inspection) -> Plan:
+        if self._is_announced:  # hosts are gone
+            return self._recutter.plan(planner, inspection)
+        return choose_plan(self._pool, self._topology, self._events, planner, inspection, self._is_restart)
+
+    def _group(self, inspection: protocol.Inspection, plan: Plan) -> WorkerGroup:
+        return WorkerGroup(self._pool, self._topology, self._events, inspection, plan, self._is_restart)
+
+    def _record(self, outcome: protocol.Outcome, attempt: Attempt, inspection: protocol.Inspection) -> None:
+        """Put the outcome into the run's result, and raise if the action did not complete."""
         if self._action.trains:
             self._result.steps, self._result.final_loss = outcome.step, outcome.loss
         if self._action.trains or self._action.scores:
@@ -199,7 +204,7 @@ class Coordinator:
         )
         pool.halt(spec.timeouts.shutdown)
         attempt = self._current = Attempt(self._job, pool, self._events, inspection, plan, source, "kept")
-        group = WorkerGroup(pool, self._topology, self._events, spec, plan, self._is_restart)
+        group = self._group(inspection, plan)
         group.show_places()
         group.spawn()
         return attempt.run(group, self._accept)
@@ -227,9 +232,12 @@ class Coordinator:
         self._events.emit(protocol.Phase("Starting worker 0"))
         self._pool.spawn(0)
         facts = trained.get("facts", {}) | self._going_on.facts
-        self._pool.send(protocol.Inspect(0, spec, facts, trained.get("fitted"), source.adapter))
+        self._pool.send(protocol.Inspect(0, spec, facts, trained.get("fitted"), source.start))
         doing = "opening the data and checking the model"
-        return await_answers(self._pool, protocol.Inspection, [0], spec.timeouts.step, doing)[0]
+        inspection = await_answers(self._pool, protocol.Inspection, [0], spec.timeouts.step, doing)[0]
+        if inspection.spec.partition.workers == 1 < spec.partition.workers:  # the model is left uncut
+            self._pool.reassign({self._pool.host_of(0): (0,)}, 1)
+        return inspection
 
     def _diagnose(self, group: WorkerGroup) -> None:
         try:
@@ -247,7 +255,7 @@ class Coordinator:
 
     def _announce(self, inspection: protocol.Inspection, plan: Plan) -> None:
         spec, profile = inspection.spec, inspection.profile
-        notes, warnings = disclose(spec, plan, profile) if spec.topology.traits.crosses_internet else ([], [])
+        notes = disclose(spec, plan, profile) if spec.topology.traits.crosses_internet else []
         replicas = f"{plan.replicas} replicas, " * (plan.replicas > 1)
         how = f" ({replicas}{spec.backend.kind}, {plan.schedule})" * (plan.workers > 1)
         trained = f", {profile.trained_count:,} of them trainable," * (profile.trained_count < profile.parameter_count)
@@ -257,21 +265,25 @@ class Coordinator:
         )
         for note in (*inspection.notes, *notes):
             self._events.note(note)
-        for warning in (*inspection.warnings, *warnings):
+        for warning in inspection.warnings:
             self._events.warn(warning)
         for caveat in inspection.caveats:
             self._events.emit(protocol.Caveat(caveat))
+        self._is_announced = True
 
-    def _say_where_it_starts(self, source: ResumeSource, inspection: protocol.Inspection, is_first: bool) -> None:
+    def _begin(self, attempt: Attempt, source: ResumeSource, inspection: protocol.Inspection, is_first: bool) -> None:
+        """Take over the outputs that are already written, and say where the action starts."""
+        if not self._has_begun and (note := self._going_on.begin(inspection, attempt.started_from)):
+            self._events.note(note)
         checkpoint = source.checkpoint
         if self._has_begun and (progress := self._going_on.progress):
             self._events.note(f"Going on after {progress}.")
         elif checkpoint or (self._is_restart and self._action.trains):
             where = checkpoint and f"step {checkpoint.step} ({shown_path(checkpoint.path)})"
             self._events.note(f"Starting from {where or 'the beginning: there is no checkpoint yet'}.")
-        if (
-            self._action.trains or self._action.writes_outputs
-        ) and self._job.command:  # a process that dies can print nothing
+        self._has_begun = True
+        # A process that dies can print nothing, so the command is logged now.
+        if (self._action.trains or self._action.writes_outputs) and self._job.command:
             command = self._recutter.job.resume_command(self._job.run_dir)
             self._events.emit(Detail(f"if this host dies, go on with: {command}"))
         is_resumed_by_hand = is_first and self._action.trains and not self._job.continuing

@@ -87,7 +87,7 @@ class GoingOn:
             return f"{self._given} has no checkpoint, so this run starts where that one did." if earlier else None
         if not spec.action_traits.writes_outputs:
             return None
-        inputs, settings = inspection.data_info.get(INPUTS, {}), _deciding_keys(spec, inspection.spec)
+        inputs, settings = inspection.data_info.get(INPUTS, {}), _deciding_keys(spec, inspection)
         record = dataclasses.replace(record, inputs=inputs, weights=_checksum(weights), settings=settings)
         self._total, self._has_begun = inputs.get("samples"), False
         if earlier:
@@ -110,10 +110,10 @@ class GoingOn:
         (self.job.run_dir / UNFINISHED).unlink(missing_ok=True)
 
 
-def _deciding_keys(typed: Spec, inspected: Spec) -> dict[str, Any]:
-    adapter, plain = inspected.model.resolved_adapter, typed.plain()
+def _deciding_keys(typed: Spec, inspection: Inspection) -> dict[str, Any]:
+    adapter, plain = inspection.model.adapter, typed.plain()
     keys = {
-        "seed": inspected.seed,
+        "seed": inspection.spec.seed,
         "model": {key: plain["model"][key] for key in _MODEL_KEYS if plain["model"][key]},
         "adapter.alpha": adapter and adapter.alpha,
         "trainer.precision": typed.trainer.precision,

@@ -27,14 +27,13 @@ def write_merged(
     from stagewise.storage.merging import Merge  # numpy is slow to import
 
     weights = source if isinstance(source, Weights) else Weights.of(source)
-    model = dataclasses.replace(inspection.spec.model, tracing=None, packs_chats=False)
-    layers = inspection.profile.layers
+    model, layers = inspection.model, inspection.profile.layers
     shapes = {model.stored_name(name): list(shape) for layer in layers for name, shape in layer.state.items()}
     found = by_tensor({**started_from, **weights.tensors})
     stored = {key: entry for name in shapes for key, entry in found.get(name, {}).items()}
     merge = Merge(model, shapes, stored, _rounded(inspection, found))
     merge.check()
-    with drafting_merged(folder, inspection.pretrained, weights.description, model) as draft:
+    with drafting_merged(folder, weights.description, model) as draft:
         if merge.rebuilt:
             _write_with_torch(merge, draft)
         else:
@@ -42,7 +41,7 @@ def write_merged(
 
 
 def _rounded(inspection: Inspection, found: Mapping[str, Mapping[str, StoredTensor]]) -> list[str]:
-    model, profile = inspection.spec.model, inspection.profile
+    model, profile = inspection.model, inspection.profile
     if model.frozen_dtype in ("stored", "fp32"):
         return []
     is_bf16 = model.frozen_dtype == "bf16"

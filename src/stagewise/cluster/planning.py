@@ -31,7 +31,7 @@ def choose_plan(
     spec, plan, machines = planner.spec, planner.first_plan(), None
     if spec.partition.measure and spec.action_traits.plans_for_training:
         events.note("Measuring the layers and links on the workers.")
-        group = WorkerGroup(pool, topology, events, spec, plan, is_restart)
+        group = WorkerGroup(pool, topology, events, inspection, plan, is_restart)
         group.spawn()
         group.start(lambda rank: protocol.MeasureLayers(rank, planner.profile))
         measured = group.await_all(protocol.LayersMeasured, "measuring a layer")

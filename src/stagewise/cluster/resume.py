@@ -20,6 +20,7 @@ from stagewise.storage.checkpoints import (
     find_checkpoint,
     newest_sound,
 )
+from stagewise.storage.resolved_model import stored_adapter
 from stagewise.storage.starting_point import StartingPoint
 from stagewise.storage.tensor_files import StoredTensor, index_tensors
 from stagewise.storage.weights import LOSS, PART_SEPARATOR, Weights, open_weights
@@ -36,27 +37,23 @@ class ResumeSource:
             self.checkpoint = find_checkpoint(spec.trainer.resume, warn)
             if job.resumes_in_place():
                 _refuse_overwriting_later(self.checkpoint, own)
-        self._weights: Weights | None = None
+        self.weights: Weights | None = None
         if self.checkpoint:
-            self._weights = Weights.of(self.checkpoint)
+            self.weights = Weights.of(self.checkpoint)
         elif spec.model.weights:
-            self._weights = open_weights(spec.model.weights)
-        self._base = self._weights and self._weights.base(self._moved_base(spec))
-        self.adapter = self._weights.description.get("model", {}).get("resolved_adapter") if self._weights else None
+            self.weights = open_weights(spec.model.weights)
+        self._base = self.weights and self.weights.base(self._moved_base(spec))
+        stored = self.weights.description if self.weights else {}
+        self.start: dict[str, Any] = {key: stored[key] for key in ("model", "reusable") if key in stored}
         # Fine-tuning on new data fits that data anew; everything else must see data as the trained model did.
-        inherits = self._weights and (self.checkpoint or not spec.action_traits.trains)
-        self.description = self._weights.description if self._weights and inherits else {}
+        self.description = stored if self.checkpoint or not spec.action_traits.trains else {}
         if spec.from_run and spec.action_traits.scores:
             self.description = _with_held_out_part(self.description, spec)
-        if spec.adapter.merge and spec.action_traits.needs_trained_model and not self.adapter:
+        if spec.adapter.merge and spec.action_traits.needs_trained_model and not stored_adapter(stored):
             raise StagewiseError(
                 f"adapter.merge=true with action={spec.action} merges the adapter of a run, and there is none. "
                 "Add from_run=RUN, or drop it."
             )
-
-    @property
-    def weights(self) -> Weights | None:
-        return self._weights
 
     def _moved_base(self, spec: Spec) -> str | None:
         """Return a resumed run's `model.weights`, unless that is a run which left its frozen weights elsewhere."""
@@ -66,17 +63,17 @@ class ResumeSource:
     @property
     def fingerprints(self) -> dict[str, str]:
         """The fingerprints of the frozen weights that the checkpoint or the adapter only names."""
-        return self._weights.left_out if self._weights else {}
+        return self.weights.left_out if self.weights else {}
 
     def base_weights(self, spec: Spec) -> str | None:
         """Return the path of the frozen weights that come neither from a pretrained model nor from a checkpoint."""
         given = spec.model.weights
-        if self._weights and "frozen" in self._weights.description:
-            given = self._moved_base(spec) or self._weights.description["frozen"].get("weights")
+        if self.weights and "frozen" in self.weights.description:
+            given = self._moved_base(spec) or self.weights.description["frozen"].get("weights")
         return given and str(Path(given).expanduser().absolute())
 
     def stored_for_workers(self, inspection: Inspection, plan: Plan) -> dict[int, dict[str, StoredTensor]]:
-        spec, profile = inspection.spec, inspection.profile
+        spec, model, profile = inspection.spec, inspection.model, inspection.profile
         layers = {layer.name: layer for layer in (*profile.layers, profile.loss) if layer}
         canonical = {name: tie for layer in layers.values() for name, tie in layer.canonical.items()}
         shapes = {name: list(shape) for layer in layers.values() for name, shape in layer.state.items()}
@@ -84,9 +81,8 @@ class ResumeSource:
             "Give the --config-dir, model and data options that it was trained with, or load what fits: "
             "model.weights=PATH model.partial_weights=true."
         )
-        peft_folder = None if self.adapter else spec.adapter.weights
-        start = StartingPoint(inspection.pretrained.tensors, self._weights, self._base, peft_folder)
-        found = start.tensors(spec.model, shapes, canonical, spec.model.partial_weights and not self.checkpoint, fix)
+        start = StartingPoint(self.weights, self._base, spec.adapter.weights)
+        found = start.tensors(model, shapes, canonical, model.partial_weights and not self.checkpoint, fix)
         if spec.action_traits.plans_for_training and not self.checkpoint:  # a new run's config sets the loss's buffers
             found = {name: entry for name, entry in found.items() if name in canonical or not name.startswith(LOSS)}
         moments = (
@@ -95,7 +91,7 @@ class ResumeSource:
         stored = {}
         for rank in range(plan.workers):
             held = [*plan.layers_of(rank), *[LOSS] * (rank in plan.counterparts(plan.loss_worker))]
-            names = {spec.model.stored_name(name) for layer in held if layer in layers for name in layers[layer].state}
+            names = {model.stored_name(name) for layer in held if layer in layers for name in layers[layer].state}
             parameters = {canonical.get(name) for name in names}
             if plan.has_central_optimizer:
                 parameters = set() if rank else set(canonical.values())

@@ -49,7 +49,7 @@ class CheckpointService:
         base_weights: str | None,
     ) -> None:
         """`stored` holds, for each rank, the only tensors that it may read. Frozen ones may lie in `base_weights`."""
-        self._frozen_in = {"model_name": inspection.pretrained.name, "weights": base_weights}
+        self._frozen_in = {"model_name": inspection.model.files.name, "weights": base_weights}
         self._frozen_files: dict[str, str] = {}
         self.last_saved: Checkpoint | None = None
         self._pool, self._events, self._stored, self._spec = pool, events, stored, inspection.spec
@@ -58,7 +58,7 @@ class CheckpointService:
         plain = inspection.spec.plain()
         self._description = {
             **{key: plain[key] for key in ("seed", "optimizer", "lr_scheduler", "reusable")},
-            "model": {**plain["model"], "tracing": None, "packs_chats": False},
+            "model": inspection.model.to_stored(),
             "facts": inspection.data_info,
             "fitted": inspection.fitted,
         }

@@ -8,12 +8,12 @@ from stagewise.cluster.hosts import AnswerType, Handlers, HostPool
 from stagewise.cluster.network import check_links
 from stagewise.cluster.services import StoreService
 from stagewise.cluster.topologies.base import Topology
-from stagewise.config.schema import Spec
 from stagewise.errors import Fault, StagewiseError, listing
 from stagewise.messages import protocol
 from stagewise.messages.events import Events
 from stagewise.planning.device_assignment import assign_devices, gpu_memory
 from stagewise.planning.plan import Plan
+from stagewise.storage.resolved_model import PretrainedFiles
 
 _ANSWER_SECONDS = 1.0
 
@@ -22,21 +22,27 @@ class WorkerGroup:
     """The workers of one attempt, or of one measurement. Call `spawn`, `start`, `await_all` and `let_exit` in turn."""
 
     def __init__(
-        self, pool: HostPool, topology: Topology, events: Events, spec: Spec, plan: Plan, is_restart: bool
+        self,
+        pool: HostPool,
+        topology: Topology,
+        events: Events,
+        inspection: protocol.Inspection,
+        plan: Plan,
+        is_restart: bool,
     ) -> None:
         """Wait for the hosts, and choose their addresses."""
         self._pool, self._topology, self._events = pool, topology, events
-        self._spec, self._plan, self._is_restart = spec, plan, is_restart
+        self._spec, self._model, self._plan, self._is_restart = inspection.spec, inspection.model, plan, is_restart
         self._ranks = range(plan.workers)
         topology.gather(pool, is_restart)
-        self._addresses = topology.addresses(pool, spec, plan)
+        self._addresses = topology.addresses(pool, self._spec, plan)
         self.workers = [self._describe(rank) for rank in self._ranks]  # the entries of workers.json
         self.gpu_memory: Mapping[int, float] = {}
         self._troubles: dict[str, str] = {}  # why a host's GPU cannot be used, by host name
 
     def _describe(self, rank: int) -> dict[str, Any]:
         host = self._pool.host_of(rank)
-        share = host.info.cores if self._spec.takes_turns else self._pool.fair_threads(rank)
+        share = host.info.cores if self._model.takes_turns(self._spec) else self._pool.fair_threads(rank)
         return {
             "rank": rank,
             "host": host.info.name,
@@ -109,14 +115,16 @@ class WorkerGroup:
             self._events.emit(protocol.Warn(warning))
 
     def _connect_order(self, rank: int) -> protocol.Connect:
-        spec, listening = self._spec, self._addresses[self._pool.host_of(rank)]
-        if rank:  # only worker 0 has any business with the data and the callbacks
+        spec, model, listening = self._spec, self._model, self._addresses[self._pool.host_of(rank)]
+        if rank:  # only worker 0 has any business with the data, the callbacks and the model's files
             no_data = dataclasses.replace(spec.data, train=None, val=None, predict=None, collate=None, sampler=None)
             no_prompt = dataclasses.replace(spec.generate, prompt=None)
             spec = dataclasses.replace(spec, data=no_data, generate=no_prompt, callbacks={}, reusable={}, from_run=None)
+            model = dataclasses.replace(model, files=PretrainedFiles(), notes=())
         return protocol.Connect(
             rank,
             spec=spec,
+            model=model,
             plan=self._plan,
             threads=self.workers[rank]["threads"],
             kernels=self._pool.kernels[self.workers[rank]["host"]],

@@ -29,25 +29,6 @@ Node = dict[str, Any]  # {_target_: ..., and its arguments}
 
 
 @dataclass(frozen=True)
-class ResolvedAdapter:
-    """A LoRA adapter as it fits one model, with modules under their full names. Runs store it."""
-
-    rank: int
-    alpha: float
-    dropout: float
-    targets: tuple[str, ...]
-    trained: tuple[str, ...]  # modules that are trained whole
-    saved: tuple[str, ...]  # those, and the ones that training changes without gradients
-    transposed: tuple[str, ...]  # targets whose weight is inputs x outputs
-    pattern: Any  # what PEFT takes for just the targets: a list of names, or a regular expression
-    use_rslora: bool = False
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / (self.rank**0.5 if self.use_rslora else self.rank)
-
-
-@dataclass(frozen=True)
 class ModelSpec:
     """The `model` section of the config."""
 
@@ -66,14 +47,6 @@ class ModelSpec:
     task: PretrainedTask | None = None
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     frozen_dtype: FrozenType = "stored"
-    # Worker 0 fills the rest in, for all workers.
-    tracing: dict[str, Any] | None = None  # its trace of `module`; nobody reads a stored one
-    resolved_adapter: ResolvedAdapter | None = None
-    packs_chats: bool = False  # see huggingface/packed.py
-
-    def stored_name(self, name: str) -> str:
-        """Return a tensor's name in files, which is the one from before PEFT moved its layer into `base_layer`."""
-        return name.replace(".base_layer.", ".") if self.resolved_adapter else name
 
 
 @dataclass(frozen=True)
@@ -324,11 +297,6 @@ class Spec:
         if self.action_traits.generates:
             return "predict"
         return next((split for split in self.action_traits.splits if getattr(self.data, split)), None)
-
-    @property
-    def takes_turns(self) -> bool:
-        """Whether workers on one CPU generate in turns. A token reads all weights, however few prompts share it."""
-        return self.action_traits.generates and self.model.packs_chats and self.topology.traits.one_host
 
     @property
     def is_supervised(self) -> bool:

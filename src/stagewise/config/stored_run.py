@@ -1,7 +1,8 @@
-"""Opens the run or the checkpoint that `from_run` names."""
+"""Finds a run's weights, and opens the run or the checkpoint that `from_run` names."""
 
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -36,24 +37,34 @@ class StoredRun:
         return split if isinstance(fitted, dict) and isinstance(split := fitted.get("split"), dict) else {}
 
 
-def _manifests(run_dir: Path) -> list[Path]:
-    return sorted(run_dir.glob("checkpoints/step-*[0-9]/manifest.json"), reverse=True)
+def find_weights(path: Path, exports: Sequence[str] = ("weights", "adapter")) -> Path:
+    """Return the folder of the weights that a path stands for.
+
+    For a run, that is the first of `exports` that it has. It is the newest checkpoint if the run did not complete, or
+    has trained on since it did. Any other path stands for itself.
+    """
+    if path.name == "weights" and (path.parent / "manifest.json").exists():  # inside a checkpoint
+        return path.parent
+    if (path / "manifest.json").exists():
+        return path
+    newest = max(path.glob("checkpoints/step-*[0-9]/manifest.json"), default=None)
+    folders = [path / name for name in exports if any((path / name).glob("*.safetensors"))]
+    if newest and (not folders or _has_trained_on(path, newest)):
+        return newest.parent
+    return folders[0] if folders else path
 
 
-def has_trained_on(run_dir: Path) -> bool:
-    """Return whether a run was resumed after its last export, and has not finished again. That export is then stale."""
+def _has_trained_on(run_dir: Path, newest: Path) -> bool:
     exports = [file for folder in ("adapter", "weights") if (file := run_dir / folder / "stagewise.json").is_file()]
     try:
-        return json.loads(_manifests(run_dir)[0].read_bytes())["step"] > json.loads(exports[0].read_bytes())["step"]
+        return json.loads(newest.read_bytes())["step"] > json.loads(exports[0].read_bytes())["step"]
     except (OSError, ValueError, LookupError, TypeError):  # whoever opens those files says what is wrong with them
         return False
 
 
 def open_run(given: str) -> StoredRun:
-    path = Path(given).expanduser()
-    folders = ("",) if has_trained_on(path) else ("best", "adapter", "weights", "")
-    checkpoints, described = _manifests(path), [path / folder / "stagewise.json" for folder in folders]
-    file = next((file for file in (path / "manifest.json", *described, *checkpoints) if file.is_file()), None)
+    folder = find_weights(Path(given).expanduser(), ("best", "adapter", "weights"))
+    file = next((file for name in ("manifest.json", "stagewise.json") if (file := folder / name).is_file()), None)
     if file is None:
         raise StagewiseError(f"from_run={given} holds no weights or checkpoint. Give the directory of a training run.")
     try:

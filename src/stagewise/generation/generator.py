@@ -41,7 +41,8 @@ class Generator:
 
     def __init__(self, pipeline: Pipeline, builder: Any, leave_training: Callable[[], None]) -> None:
         self._pipeline, self._builder, self._leave_training = pipeline, builder, leave_training
-        self._head = Head(builder.model) if pipeline.spec.model.packs_chats else None  # only packed models have a cache
+        self._takes_turns = builder.resolved.takes_turns(pipeline.spec)
+        self._head = Head(builder.model) if builder.resolved.packed else None  # only packed models have a cache
         self.free_cache()
 
     def generate(self, prompts: Sequence[Prompt], settings: Settings, seed_words: Sequence[object]) -> list[Answer]:
@@ -65,7 +66,7 @@ class Generator:
 
     def _groups(self, at_once: int) -> list[range]:
         pipeline = self._pipeline
-        takes_turns = pipeline.spec.takes_turns and all(device.type == "cpu" for device in pipeline.devices)
+        takes_turns = self._takes_turns and all(device.type == "cpu" for device in pipeline.devices)
         count = 1 if takes_turns else min(at_once, pipeline.plan.replica_size)
         size = -(-at_once // count) if self._head else 1
         return [range(start, start + size) for start in range(0, count * size, size)]

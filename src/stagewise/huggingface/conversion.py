@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from stagewise.common.extras import library
-from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError, listing
 from stagewise.huggingface.build import from_config
 from stagewise.huggingface.library import first_line
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor
 from stagewise.storage.weights import PART_SEPARATOR
 
@@ -45,17 +45,19 @@ def find_stored(model: Any, stored: Mapping[str, StoredTensor], key: str) -> dic
     return found
 
 
-def read_tensor(spec: ModelSpec, name: str, keys: Iterable[str], read: Callable[[str], Tensor]) -> Tensor | None:
+def read_tensor(
+    resolved: ResolvedModel, name: str, keys: Iterable[str], read: Callable[[str], Tensor]
+) -> Tensor | None:
     """Return the stored value of one of the model's tensors, or None if `keys` has neither it nor its parts."""
     if name in keys:
         return read(name)
-    if not spec.name:
+    if not resolved.name:
         return None
     prefix = name + PART_SEPARATOR
     parts = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
     if not parts:
         return None
-    model = sketch_for(spec)
+    model = sketch_for(resolved)
     ((first, group),) = _sort_out(model, parts)[1].items()
     return _convert(model, first, group, lambda old: read(prefix + old))[name]
 
@@ -66,10 +68,10 @@ def sketch_of(task: str, config: str, *untied: str) -> Any:
         return from_config(task, config, untied=untied)
 
 
-def sketch_for(spec: ModelSpec) -> Any:
-    """Return the pretrained model of a spec from `adopt`, on the meta device and without its adapter."""
-    assert spec.module
-    return sketch_of(spec.module["task"], spec.module["config"], *spec.module.get("untied", ()))
+def sketch_for(resolved: ResolvedModel) -> Any:
+    """Return the pretrained model on the meta device and without its adapter."""
+    assert resolved.module
+    return sketch_of(resolved.module["task"], resolved.module["config"], *resolved.module.get("untied", ()))
 
 
 _Group = tuple[Any, list[tuple[str, str]]]  # a converter, and the stored names with the pattern that each matches

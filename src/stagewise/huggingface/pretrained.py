@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stagewise.common.tree import describe, tensors_in
 from stagewise.config.instantiate import target_of
-from stagewise.config.schema import ModelSpec, Spec
+from stagewise.config.schema import Node, Spec
 from stagewise.data.info import DataInfo
 from stagewise.data.loader import Batch
 from stagewise.errors import StagewiseError, counted, listing
@@ -22,9 +22,8 @@ from stagewise.huggingface.loss import WithRouterLoss
 from stagewise.huggingface.matching import Match, match_files, untied_in_files
 from stagewise.huggingface.source import PretrainedSource
 from stagewise.storage.peft_format import open_adapter
-from stagewise.storage.starting_point import stored_description
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
 from stagewise.storage.tensor_files import bytes_an_entry
-from stagewise.storage.weights import PretrainedFiles
 
 _DATA_FOR = {
     "causal_lm": "token ids, with the next tokens as the target, as data=text gives",
@@ -35,12 +34,10 @@ _DATA_FOR = {
 }
 
 
-def adopt(
-    spec: Spec, source: PretrainedSource | None, batch: Batch, info: DataInfo, fitted: Any
-) -> tuple[Spec, PretrainedFiles]:
-    """Return a spec in which the pretrained model is an ordinary `model.module`, and the model's files."""
-    if source is None:
-        return spec, PretrainedFiles()
+def resolve_pretrained(
+    spec: Spec, source: PretrainedSource, batch: Batch, info: DataInfo, fitted: Any, start: Mapping[str, Any]
+) -> ResolvedModel:
+    """Return the pretrained model as an ordinary module. `start` describes the weights that the run starts from."""
     config, kind = source.config, source.model_class(source.task)
     _check_data(source, kind.main_input_name, batch)
     if source.task.endswith("_classification"):
@@ -54,31 +51,33 @@ def adopt(
         match, stored_bytes = Match(), 2 if in_16_bits else 4
     else:
         untied = untied_in_files(source.folder, source.key, sketch)
-        if untied and (trained := stored_description(spec).get("model", {}).get("module")):
+        if untied and (trained := start.get("model", {}).get("module")):
             untied = trained.get("untied", [])  # its weights were trained with these ties
         match = match_files(source.folder, source.key, sketch_of(source.task, text, *untied))
         stored_bytes = bytes_an_entry(match.tensors.values())
     # Stored weights that a run starts from are checked against the whole model themselves.
     notes = [*source.notes, *([] if spec.model.weights or spec.trainer.resume else _account(spec, source.key, match))]
-    model = _as_module(spec.model, source.task, text, "use_cache" in inspect.signature(sketch.forward).parameters)
-    model = _with_arguments(model, untied=untied) if untied else model
-    model = _with_router_loss(model, sketch) if spec.action_traits.needs_targets else model
+    module: Node = {"_target_": f"{from_config.__module__}.{from_config.__name__}", "task": source.task, "config": text}
+    if untied:
+        module["untied"] = untied
     if (spec.adapter.kind != "none" or spec.action_traits.generates) and _has_fused_experts(sketch):
-        model = _with_arguments(model, experts_implementation="eager")  # the others upcast all experts at once
+        module["experts_implementation"] = "eager"  # the others upcast all experts at once
     texts = {CONFIG: text, **({TEMPLATE_FILE: PLAIN_TEMPLATE} if (fitted or {}).get("template") == "plain" else {})}
     new = [name for name, _ in sketch.named_parameters() if name in {*match.new_head, *match.missing}]
-    pretrained = PretrainedFiles(
+    files = PretrainedFiles(
         match.tensors,
         companions(source.folder),
         texts,
-        notes,
         source.name,
         new,
-        stored_bytes,
-        has_other_config=source.has_other_config(),
-        files_of_old_head=match.files_of_old_head,
+        source.has_other_config(),
+        match.files_of_old_head,
     )
-    return dataclasses.replace(spec, model=model), pretrained
+    model = ResolvedModel(**vars(spec.model), files=files, stored_bytes=stored_bytes, notes=tuple(notes))
+    no_cache = {"use_cache": False} if "use_cache" in inspect.signature(sketch.forward).parameters else {}
+    output = None if model.loss is None and model.output == "logits" else model.output  # its own loss is another field
+    model = dataclasses.replace(model, module=module, keywords=no_cache | model.keywords, output=output)
+    return _with_router_loss(model, sketch) if spec.action_traits.needs_targets else model
 
 
 def _account(spec: Spec, key: str, match: Match) -> list[str]:
@@ -109,34 +108,24 @@ def _account(spec: Spec, key: str, match: Match) -> list[str]:
     return notes
 
 
-def _with_arguments(spec: ModelSpec, **arguments: Any) -> ModelSpec:
-    assert spec.module
-    return dataclasses.replace(spec, module={**spec.module, **arguments})
-
-
 def _has_fused_experts(model: Any) -> bool:
     return model.config.get_text_config()._experts_implementation not in (None, "eager")  # noqa: SLF001
 
 
-def _as_module(spec: ModelSpec, task: str, config: str, has_cache: bool) -> ModelSpec:
-    module = {"_target_": f"{from_config.__module__}.{from_config.__name__}", "task": task, "config": config}
-    keywords = {**({"use_cache": False} if has_cache else {}), **spec.keywords}
-    output = None if spec.loss is None and spec.output == "logits" else spec.output  # its own loss is another field
-    return dataclasses.replace(spec, module=module, keywords=keywords, output=output)
-
-
-def _with_router_loss(spec: ModelSpec, model: Any) -> ModelSpec:
-    settings = model.config.get_text_config()
+def _with_router_loss(model: ResolvedModel, sketch: Any) -> ResolvedModel:
+    settings = sketch.config.get_text_config()
     # DBRX has it on the model under the usual name, and in its config under another.
     found = (
-        getattr(owner, name, None) for owner in (model, settings) for name in ("router_aux_loss_coef", "aux_loss_coef")
+        getattr(owner, name, None) for owner in (sketch, settings) for name in ("router_aux_loss_coef", "aux_loss_coef")
     )
     coefficient = next(filter(None, found), None)
-    if not (getattr(settings, "output_router_logits", False) and coefficient and spec.loss and spec.output == "logits"):
-        return spec
-    inner = spec.loss if inspect.isclass(target_of(spec.loss, "model.loss")) else {**spec.loss, "_partial_": True}
+    if not (
+        getattr(settings, "output_router_logits", False) and coefficient and model.loss and model.output == "logits"
+    ):
+        return model
+    inner = model.loss if inspect.isclass(target_of(model.loss, "model.loss")) else {**model.loss, "_partial_": True}
     target = f"{WithRouterLoss.__module__}.{WithRouterLoss.__name__}"
-    return dataclasses.replace(spec, output=None, loss={"_target_": target, "loss": inner, "coefficient": coefficient})
+    return dataclasses.replace(model, output=None, loss={"_target_": target, "loss": inner, "coefficient": coefficient})
 
 
 def _check_data(source: PretrainedSource, input_name: str, batch: Batch) -> None:

@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import psutil
 
@@ -13,63 +11,57 @@ from stagewise.config.actions import Scope
 from stagewise.config.layers import INPUT
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch
+from stagewise.data.microbatches import microbatch_sizes
 from stagewise.errors import StagewiseError, in_bytes
 from stagewise.inspection.probe.conclusions import Conclusions, probe
 from stagewise.inspection.probe.optimizer import probe_optimizer
+from stagewise.inspection.profiling.job import profile_job
+from stagewise.model.loss import Loss
+from stagewise.model.sources import needs_tracing, trace_model
 from stagewise.model.tracing.graph import CannotBeCut, Misfit
 from stagewise.planning.costs import ModelProfile
 from stagewise.planning.microbatching import best_count, may_choose_for_speed
 from stagewise.planning.optimizer_memory import MIRROR_COPIES
 from stagewise.planning.plan import Behaviour, OptimizerScope
+from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.training.datasets import Datasets
 from stagewise.training.inexact import refuse_unless_allowed
-
-Look = Callable[[Spec, bool], tuple[Spec, ModelProfile]]  # profiles the model; with True, it traces a module first
 
 _UNTRIED = "The model could not be tried on other numbers of samples (see logs/worker-0.log)"
 _MIXED_MEANS = "The model gives a number that it averages over labels and over samples at once"
 
 
-@dataclass(frozen=True)
-class Settled:
-    """The spec with the chosen settings, the profile under them, and what the user is told of them."""
+class ExactSettings:
+    """The spec and the model with the chosen settings, the profile under them, and what the user is told of them."""
 
-    spec: Spec
-    profile: ModelProfile
-    notes: list[str]
-    caveats: list[str]
-
-
-def settle(spec: Spec, look: Look, batch: Batch, has_val: bool, draws_random: bool) -> Settled:
-    """Choose the settings. `draws_random` counts only for a packed model, which is not probed again."""
-    chooser = _Chooser(spec, look, batch, has_val)
-    chooser.look_first()
-    found: Conclusions | None
-    if chooser.spec.model.packs_chats:  # it was packed only if it keeps sequences apart and has no state
-        found = Conclusions(Behaviour(draws_random=draws_random), is_divisible=not draws_random)
-    else:
-        found = chooser.probe_model()
-    behaviour = chooser.choose_microbatches(found)
-    scope = chooser.choose_optimizer_scope()
-    order = chooser.profile.behaviour.parameter_order if scope == "model" else ()
-    profile = dataclasses.replace(
-        chooser.profile,
-        behaviour=dataclasses.replace(behaviour, optimizer_scope=scope, parameter_order=order),
-        loss_needs_whole_batch=chooser.profile.loss_needs_whole_batch and not behaviour.training.reduction,
-    )
-    return Settled(chooser.spec, profile, chooser.notes, chooser.caveats)
-
-
-class _Chooser:
     profile: ModelProfile
 
-    def __init__(self, spec: Spec, look: Look, batch: Batch, has_val: bool) -> None:
-        self.spec, self._look, self._batch, self._has_val = spec, look, batch, has_val
+    def __init__(self, spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Batch) -> None:
+        self.spec, self.model, self._datasets, self._batch = spec, model, datasets, batch
         self.notes: list[str] = []
         self.caveats: list[str] = []
-        self._traces = True
+        self._may_trace = True
+        self._look_first()
+        # A model is packed only if it keeps sequences apart and has no state, so that leaves nothing to probe.
+        of_packed = Conclusions(Behaviour(draws_random=model.draws_random), is_divisible=not model.draws_random)
+        behaviour = self._choose_microbatches(of_packed if model.packed else self._probe_model())
+        scope = self._choose_optimizer_scope()
+        order = self.profile.behaviour.parameter_order if scope == "model" else ()
+        self.profile = dataclasses.replace(
+            self.profile,
+            behaviour=dataclasses.replace(behaviour, optimizer_scope=scope, parameter_order=order),
+            loss_needs_whole_batch=self.profile.loss_needs_whole_batch and not behaviour.training.reduction,
+        )
 
     def _look_again(self) -> None:
-        self.spec, self.profile = self._look(self.spec, self._traces)
+        """Trace and profile the model under the present settings."""
+        spec, model, batch = self.spec, self.model, self._batch
+        size, loss = microbatch_sizes(batch.samples, spec.trainer.microbatches)[0], Loss(model, spec.seed)
+        if not (self._may_trace and needs_tracing(spec, model)):
+            model = dataclasses.replace(model, tracing=None)
+        elif not (model.packed and model.tracing):  # a packed trace fits any sizes
+            model = dataclasses.replace(model, tracing=in_a_child(lambda: trace_model(spec, model, batch, size)))
+        self.model, self.profile = model, in_a_child(lambda: profile_job(spec, model, self._datasets, batch, loss))
 
     def _set_microbatches(self, count: int) -> None:
         self.spec = dataclasses.replace(self.spec, trainer=dataclasses.replace(self.spec.trainer, microbatches=count))
@@ -88,7 +80,7 @@ class _Chooser:
             cost = f"the {workers} workers take turns, so a step takes up to {workers} times as long, and {cost}"
         self.notes.append(f"{cause}. To be exact, the run uses trainer.microbatches=1: {cost}.")
 
-    def look_first(self) -> None:
+    def _look_first(self) -> None:
         """Trace and profile the model, with whole batches if it takes no smaller ones."""
         if self._may_keep_batches_whole and not _can_be_divided(self._batch):
             self._keep_batches_whole("The batch holds a tensor that cannot be cut by sample (see data.batch_axis)")
@@ -110,7 +102,7 @@ class _Chooser:
             # A model that needs whole batches gains no speed from a cut. Any other is better mended.
             if not ((found := self._probe(insists=True)) and found.cause and not found.blames_the_loss):
                 raise
-        for cause in (self.spec.model.tracing or {}).get("caveats", ()):
+        for cause in (self.model.tracing or {}).get("caveats", ()):
             if _may_be_left_uncut(self.spec):
                 self._leave_uncut(cause)
             else:
@@ -120,7 +112,7 @@ class _Chooser:
                 )
 
     def _leave_uncut(self, cause: str) -> None:
-        partition, self._traces = dataclasses.replace(self.spec.partition, stages=1), False
+        partition, self._may_trace = dataclasses.replace(self.spec.partition, stages=1), False
         self.spec = dataclasses.replace(self.spec, partition=partition)
         self.notes.append(f"{cause}. To be exact, the run uses partition=single: one worker holds the whole model.")
         self._look_again()
@@ -130,35 +122,34 @@ class _Chooser:
         runs = self.spec.action_traits.scope is Scope.MODEL
         self.caveats.append(refuse_unless_allowed(self.spec, problem) if runs else problem)
 
-    def probe_model(self) -> Conclusions | None:
+    def _probe_model(self) -> Conclusions | None:
         """Probe the model, using whole batches for the loss if it needs them. Return None if the probe fails."""
         found = self._probe()
-        is_ours_to_set = self.spec.model.reduction == "auto" and self.spec.trainer.microbatches > 1
+        is_ours_to_set = self.model.reduction == "auto" and self.spec.trainer.microbatches > 1
         if found and found.blames_the_loss and is_ours_to_set:
             self.notes.append(
                 f"{found.cause}. To be exact, the run uses model.reduction=batch: a whole batch's activations are held "
                 "at once."
             )
-            self.spec = dataclasses.replace(self.spec, model=dataclasses.replace(self.spec.model, reduction="batch"))
+            self.model = dataclasses.replace(self.model, reduction="batch")
             self._look_again()
             return self._probe()
         return found
 
     def _probe(self, insists: bool = False) -> Conclusions | None:
-        spec, traits = self.spec, self.spec.action_traits
+        spec, traits, has_val = self.spec, self.spec.action_traits, self._datasets.val is not None
         is_plain = not (
             spec.trainer.microbatches > 1
             or spec.partition.stage_count > 1
             or spec.schedule.recompute
             or any(spec.metrics.values())
-            or (self._has_val and self.profile.loss_needs_whole_batch)
+            or (has_val and self.profile.loss_needs_whole_batch)
         )
         if (is_plain and not insists) or traits.scope is Scope.NETWORK or traits.generates:
             return Conclusions(Behaviour())
         trains = traits.plans_for_training or insists
-        work = functools.partial(
-            probe, spec, self._batch, list(self.profile.layers), trains, self._has_val or not traits.plans_for_training
-        )
+        layers, evaluates = list(self.profile.layers), has_val or not traits.plans_for_training
+        work = functools.partial(probe, spec, self.model, self._batch, layers, trains, evaluates)
         try:
             found = in_a_child(work, spec.timeouts.step / 4)
         except StagewiseError as error:
@@ -168,7 +159,7 @@ class _Chooser:
             raise StagewiseError(found.misfit)
         return found
 
-    def choose_microbatches(self, found: Conclusions | None) -> Behaviour:
+    def _choose_microbatches(self, found: Conclusions | None) -> Behaviour:
         before, replicas = self.spec.trainer.microbatches, self.spec.partition.replicas
         cause: str | None = _UNTRIED
         if found:
@@ -203,7 +194,7 @@ class _Chooser:
     def _assuming_the_worst(self) -> Behaviour:
         """Assume that all values are views and all tied weights change. With one micro-batch, that is always exact."""
         spec, profile = self.spec, self.profile
-        has_barred_views = spec.model.module and not spec.partition.cuts  # tracing has kept the cuts away from them
+        has_barred_views = self.model.module and not spec.partition.cuts  # tracing has kept the cuts away from them
         values = (INPUT, *(name for layer in profile.graph for name in layer.outputs))
         aliases = () if has_barred_views else (values,)
         if spec.trainer.microbatches > 1:
@@ -212,11 +203,11 @@ class _Chooser:
                 f"{self._settings_for_whole_batches()} is exact, and action=verify tells whether that is needed."
             )
             return Behaviour(aliases=aliases, unchecked=unchecked)
-        holders = Counter(name for layer in profile.layers for name in layer.parameters if not spec.model.name)
+        holders = Counter(name for layer in profile.layers for name in layer.parameters if not self.model.name)
         changed = {name: layer.name for layer in profile.layers for name in layer.parameters if holders[name] > 1}
         return Behaviour(aliases=aliases, changed=changed)
 
-    def choose_optimizer_scope(self) -> OptimizerScope:
+    def _choose_optimizer_scope(self) -> OptimizerScope:
         spec, profile, target = self.spec, self.profile, str(self.spec.optimizer.get("_target_"))
         if not spec.action_traits.plans_for_training or target.startswith("torch.optim."):
             return "worker"

@@ -7,12 +7,22 @@ from torch import Tensor
 from stagewise.config.schema import Spec
 from stagewise.data.flat import IGNORED
 from stagewise.data.loader import Batch
+from stagewise.errors import counted, listing
 from stagewise.model.loss import name_of_loss
 from stagewise.planning.costs import ModelProfile
+from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 from stagewise.training.datasets import Datasets
 
 
-def notes_on_speed(spec: Spec, profile: ModelProfile) -> list[str]:
+def notes_on_adapter(adapter: ResolvedAdapter | None) -> list[str]:
+    if not adapter:
+        return []
+    names = listing(adapter.pattern if isinstance(adapter.pattern, list) else adapter.targets, most=8)
+    whole = f"; trained whole: {listing(adapter.trained, most=6)}" if adapter.trained else ""
+    return [f"LoRA of rank {adapter.rank} on {counted(len(adapter.targets), 'module')} ({names}){whole}."]
+
+
+def notes_on_speed(spec: Spec, model: ResolvedModel, profile: ModelProfile) -> list[str]:
     notes = []
     if not spec.action_traits.trains or spec.trainer.microbatches == 1:
         return []
@@ -21,20 +31,18 @@ def notes_on_speed(spec: Spec, profile: ModelProfile) -> list[str]:
             f"{replicas} replicas share {spec.trainer.microbatches} micro-batches unevenly. "
             f"trainer.microbatches={-(-spec.trainer.microbatches // replicas) * replicas} would be faster."
         )
-    if profile.loss_needs_whole_batch and spec.model.reduction == "auto":
+    if profile.loss_needs_whole_batch and model.reduction == "auto":
         notes.append(
-            f"The loss ({name_of_loss(spec.model)}) is called on whole batches, which holds more activations: it was "
+            f"The loss ({name_of_loss(model)}) is called on whole batches, which holds more activations: it was "
             "not found to be a plain mean or sum."
         )
     return notes
 
 
-def warnings_on_data(spec: Spec, datasets: Datasets, batch: Batch) -> list[str]:
+def warnings_on_data(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Batch) -> list[str]:
     warnings = list(datasets.warnings)
-    is_causal = (
-        datasets.processor.task == "causal_lm" if datasets.processor else "models.gpt." in repr(spec.model.layers)
-    )
-    if is_causal and spec.model.loss and spec.action_traits.needs_targets and _is_unshifted(batch):
+    is_causal = datasets.processor.task == "causal_lm" if datasets.processor else "models.gpt." in repr(model.layers)
+    if is_causal and model.loss and spec.action_traits.needs_targets and _is_unshifted(batch):
         warnings.append(
             "The target equals the input, so the model learns to repeat each token, not to predict the next. Give "
             "pairs (tokens[:-1], tokens[1:]), or samples that are dicts with unshifted `labels`."

@@ -21,7 +21,7 @@ class PackedChats(Objective):
 
     def make_loss(self, builder: Any, device: torch.device) -> Loss:
         self._head = Head(builder.model)
-        return Loss(self.spec.model, self.spec.seed, device, builder.restore_output, self._head)
+        return Loss(builder.resolved, self.spec.seed, device, builder.restore_output, self._head)
 
     def for_metrics(self, output: Any, target: Any) -> Iterator[tuple[Any, Any]]:
         for hidden, labels in self._head.pieces(output, torch.cat(target)):

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, dataclass_transform
 
-from stagewise.config.schema import Index, InterfaceSpec, ResolvedAdapter, Spec
+from stagewise.config.schema import Index, InterfaceSpec, Spec
 from stagewise.net.channel import ChannelClosed
 from stagewise.net.interfaces import InterfaceChoice
 from stagewise.net.tcp import CONNECT_SECONDS
@@ -19,8 +19,8 @@ from stagewise.planning.device_assignment import DeviceInventory, Gpu
 from stagewise.planning.plan import Plan
 from stagewise.planning.simulation import Times
 from stagewise.storage.checkpoints import DEFAULT_MONITOR
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor
-from stagewise.storage.weights import PretrainedFiles
 
 KINDS: dict[str, type["Message"]] = {}
 
@@ -324,7 +324,7 @@ class Inspect(ToWorker):
     spec: Spec
     data_info: dict[str, Any]
     fitted: Any
-    adapter: ResolvedAdapter | None = None
+    start: dict[str, Any] = field(default_factory=dict)  # the stored description of the weights to start from
 
 
 class DataOpened(Answer):
@@ -338,12 +338,12 @@ class DataOpened(Answer):
 class Inspection(Answer):
     """What worker 0 has found out, before the other workers start."""
 
-    spec: Spec  # with what it takes from the data filled in
+    spec: Spec  # with what it takes from the data filled in, and the settings that make the run exact
+    model: ResolvedModel
     profile: ModelProfile
     total_steps: int | None
     data_info: dict[str, Any]
     fitted: Any
-    pretrained: PretrainedFiles
     flops_per_second: float | None
     notes: list[str]
     warnings: list[str]
@@ -371,6 +371,7 @@ class Connect(ToWorker):
     """Take your devices, and open the links to your peers."""
 
     spec: Spec
+    model: ResolvedModel
     plan: Plan
     threads: int
     kernels: Kernels

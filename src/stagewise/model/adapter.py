@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from stagewise._compat.modules import saved_tensors_of
 from stagewise.common.extras import library
-from stagewise.config.schema import AdapterSpec, ResolvedAdapter
+from stagewise.config.schema import AdapterSpec
 from stagewise.config.typed import show
 from stagewise.errors import StagewiseError, suggest
 from stagewise.kernels.products import is_conv1d, is_fused_experts, is_linear
 from stagewise.storage.peft_format import adapted_module, lora_settings, open_adapter
+from stagewise.storage.resolved_model import ResolvedAdapter
 
 Modules = Mapping[str, nn.Module]
 # Their weights are read by the module above them, which never calls them, so an adapter would do nothing.

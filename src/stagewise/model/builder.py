@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from stagewise._compat.dynamo import allow_recompiling
 from stagewise._compat.modules import children_of
-from stagewise.config.schema import ModelSpec
 from stagewise.planning.plan import Layer
+from stagewise.storage.resolved_model import ResolvedModel
 
 CPU = torch.device("cpu")
 
@@ -55,7 +55,7 @@ class ModelBuilder(ABC):
     The first layers read the value "input"; the last layer's one output is the model's.
     """
 
-    spec: ModelSpec
+    resolved: ResolvedModel
     layers: Sequence[Layer]
     ties: Sequence[Sequence[str]]  # groups of parameter names; the first name of each stands for it
 

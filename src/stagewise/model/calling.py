@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from stagewise.common.tree import describe, sequence_like
-from stagewise.config.schema import ModelSpec
 from stagewise.data.flat import LABELS
 from stagewise.errors import StagewiseError, suggest
+from stagewise.storage.resolved_model import ResolvedModel
 
 
 class Caller:
@@ -19,9 +19,9 @@ class Caller:
     It remembers which of them were dataclasses, so that the loss gets those back.
     """
 
-    def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
+    def __init__(self, model: nn.Module, resolved: ResolvedModel) -> None:
         self._model = model
-        self._keywords, self._field = ({}, None) if spec.packs_chats else (spec.keywords, spec.output)
+        self._keywords, self._field = ({}, None) if resolved.packed else (resolved.keywords, resolved.output)
         self._signature = inspect.signature(model.forward)
         self._classes: dict[tuple[Any, ...], type] = {}
 

@@ -10,7 +10,7 @@ from stagewise.common.extras import library
 from stagewise.common.seeding import reseed
 from stagewise.config.instantiate import instantiate, locate, targets
 from stagewise.config.layers import INPUT
-from stagewise.config.schema import ModelSpec, Node
+from stagewise.config.schema import Node
 from stagewise.errors import StagewiseError
 from stagewise.model.adapter import adapt
 from stagewise.model.builder import PLAIN, BuildOptions, BuiltLayer, ModelBuilder
@@ -18,6 +18,7 @@ from stagewise.model.calling import Caller
 from stagewise.model.checks import check_ties, checked_state
 from stagewise.model.lazy_init import LazyInit
 from stagewise.planning.plan import Layer
+from stagewise.storage.resolved_model import ResolvedModel
 
 OUTPUT = "(output)"
 _KEY = "model.module"
@@ -26,17 +27,17 @@ _KEY = "model.module"
 class ModuleBuilder(ModelBuilder):
     """Builds `model.module` uncut, as a single layer."""
 
-    def __init__(self, spec: ModelSpec, seed: int) -> None:
-        assert spec.module
-        self.spec = spec
-        for key, path in targets(spec.module, _KEY):
+    def __init__(self, resolved: ResolvedModel, seed: int) -> None:
+        assert resolved.module
+        self.resolved = resolved
+        for key, path in targets(resolved.module, _KEY):
             locate(path, key)  # an import may draw random numbers, and happens only once
-        if spec.resolved_adapter:
+        if resolved.adapter:
             library("peft")
         reseed(seed, "build")
         self._lazy = LazyInit()
-        node = spec.module
-        self.model: nn.Module = self._lazy.construct(lambda: _constructed(spec, node))
+        node = resolved.module
+        self.model: nn.Module = self._lazy.construct(lambda: _constructed(resolved, node))
         self.state: dict[str, Tensor] = dict(self.model.named_parameters(remove_duplicate=False))
         self.state.update(self.model.named_buffers(remove_duplicate=False))
         self._names: dict[int, list[str]] = defaultdict(list)
@@ -44,7 +45,7 @@ class ModuleBuilder(ModelBuilder):
             self._names[id(tensor)].append(name)
         shared = [names for names in self._names.values() if len(names) > 1]
         self.ties = [names for names in shared if isinstance(self.state[names[0]], nn.Parameter)]
-        self.caller = Caller(self.model, spec)
+        self.caller = Caller(self.model, resolved)
         self.layers = [Layer(type(self.model).__name__, (INPUT,), (OUTPUT,), begins_forward=True)]
 
     def build(self, layer: Layer, options: BuildOptions = PLAIN) -> BuiltLayer:
@@ -55,7 +56,9 @@ class ModuleBuilder(ModelBuilder):
     def fill(self, tensors: Iterable[Tensor], loaded: Collection[str] = ()) -> None:
         """Give the tensors their initial values, except those whose names are about to be loaded."""
         tensors = [tensor for tensor in tensors if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__]
-        names = {id(tensor): [*(own := self.names_of(tensor)), *map(self.spec.stored_name, own)] for tensor in tensors}
+        names = {
+            id(tensor): [*(own := self.names_of(tensor)), *map(self.resolved.stored_name, own)] for tensor in tensors
+        }
         self._lazy.skip(tensor for tensor in tensors if any(name in loaded for name in names[id(tensor)]))
         self._lazy.fill(tensors)
 
@@ -75,15 +78,15 @@ class ModuleBuilder(ModelBuilder):
         return self.caller.restore(output)
 
 
-def _constructed(spec: ModelSpec, node: Node) -> nn.Module:
-    model = instantiate({**node, "packed": True} if spec.packs_chats else node, _KEY)
+def _constructed(resolved: ResolvedModel, node: Node) -> nn.Module:
+    model = instantiate({**node, "packed": True} if resolved.packed else node, _KEY)
     if not isinstance(model, nn.Module):
         raise StagewiseError(f"{_KEY}: {node['_target_']} gave a {type(model).__name__}. It must give an nn.Module.")
     checked_state(model, _KEY)
     _refuse_shared_memory(model)
-    _tie(model, spec)
-    if spec.resolved_adapter:
-        adapt(model, spec.resolved_adapter)
+    _tie(model, resolved)
+    if resolved.adapter:
+        adapt(model, resolved.adapter)
     return model
 
 
@@ -97,9 +100,9 @@ def _refuse_shared_memory(model: nn.Module) -> None:
             )
 
 
-def _tie(model: nn.Module, spec: ModelSpec) -> None:
-    check_ties(spec.tie, {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)})
-    for group in spec.tie:
+def _tie(model: nn.Module, resolved: ResolvedModel) -> None:
+    check_ties(resolved.tie, {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)})
+    for group in resolved.tie:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name, parameter in parameters.items():
             if any(parameter is parameters[member] for member in group):

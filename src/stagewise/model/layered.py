@@ -10,25 +10,25 @@ from stagewise.common.extras import library
 from stagewise.common.seeding import reseed
 from stagewise.config.instantiate import instantiate
 from stagewise.config.layers import INPUT, expand_layers
-from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError
 from stagewise.model.adapter import adapt
 from stagewise.model.builder import PLAIN, BuildOptions, BuiltLayer, ModelBuilder, attach, child_of
 from stagewise.planning.plan import Layer
+from stagewise.storage.resolved_model import ResolvedModel
 
 
 class LayeredBuilder(ModelBuilder):
     """Builds the layers that `model.layers` lists."""
 
-    def __init__(self, spec: ModelSpec, seed: int) -> None:
-        self.spec = spec
+    def __init__(self, resolved: ResolvedModel, seed: int) -> None:
+        self.resolved = resolved
         self._seed = seed
-        self._specs = {layer.name: layer for layer in expand_layers(spec.layers)}
+        self._specs = {layer.name: layer for layer in expand_layers(resolved.layers)}
         self.layers = [Layer(layer.name, layer.inputs, (layer.name,)) for layer in self._specs.values()]
-        self.ties = _merge_overlapping(spec.tie)
-        if spec.resolved_adapter:
+        self.ties = _merge_overlapping(resolved.tie)
+        if resolved.adapter:
             library("peft")  # an import may draw random numbers
-            self.ties = [[_as_adapted(name, spec.resolved_adapter.targets) for name in group] for group in self.ties]
+            self.ties = [[_as_adapted(name, resolved.adapter.targets) for name in group] for group in self.ties]
 
     def build(self, layer: Layer, options: BuildOptions = PLAIN) -> BuiltLayer:
         spec = self._specs[layer.name]
@@ -40,8 +40,8 @@ class LayeredBuilder(ModelBuilder):
             )
         holder = nn.Module()
         attach(holder, layer.name, instance)
-        if self.spec.resolved_adapter:
-            adapt(holder, self.spec.resolved_adapter)
+        if self.resolved.adapter:
+            adapt(holder, self.resolved.adapter)
             instance = child_of(holder, *layer.name.split("."))
         options.compact(holder, lambda _: None)
         run = options.runner(instance if options.device.type == "cpu" else instance.to(options.device))

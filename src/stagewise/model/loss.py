@@ -20,11 +20,11 @@ from stagewise.common.seeding import reseed
 from stagewise.common.tracebacks import describe_exception
 from stagewise.common.tree import describe
 from stagewise.config.instantiate import instantiate_callable
-from stagewise.config.schema import ModelSpec
 from stagewise.errors import StagewiseError
 from stagewise.model.builder import CPU, BuiltLayer, attach
 from stagewise.model.calling import fields_of
 from stagewise.planning.plan import Layer
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.weights import LOSS
 
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -61,7 +61,7 @@ class Loss:
 
     def __init__(
         self,
-        spec: ModelSpec,
+        resolved: ResolvedModel,
         seed: int,
         device: torch.device = CPU,
         restore: Callable[[Any], Any] = lambda output: output,
@@ -70,13 +70,13 @@ class Loss:
     ) -> None:
         """Build the loss. An objective may give a `function` in place of `model.loss`, and a `label` for messages."""
         self.device, self.restore = device, restore
-        self.name = name_of_loss(spec)
+        self.name = name_of_loss(resolved)
         reseed(seed, "build", LOSS)
         self._label = label or f"model.loss ({self.name})"
-        function = function or (instantiate_callable(spec.loss, "model.loss") if spec.loss else _own_loss)
+        function = function or (instantiate_callable(resolved.loss, "model.loss") if resolved.loss else _own_loss)
         if isinstance(function, functools.partial) and function.func in _MODULE_FOR:
             function = _MODULE_FOR[function.func](**function.keywords)
-        self.reduction = _reduction_of(function) if spec.reduction == "auto" else spec.reduction
+        self.reduction = _reduction_of(function) if resolved.reduction == "auto" else resolved.reduction
         self.is_torchs = type(function) in _CLASS_LOSSES + _SAMPLE_LOSSES
         self._function = self._on_host = function  # weighing targets on the CPU spares a wait for the device
         self.layer = BuiltLayer(Layer(LOSS, (), ()), nn.Module(), lambda: ())  # holds its state
@@ -154,8 +154,8 @@ class Loss:
         return 0, 0
 
 
-def name_of_loss(spec: ModelSpec) -> str:
-    return spec.loss["_target_"] if spec.loss else "the model's own"
+def name_of_loss(resolved: ResolvedModel) -> str:
+    return resolved.loss["_target_"] if resolved.loss else "the model's own"
 
 
 def _is_one_number(value: Any) -> bool:

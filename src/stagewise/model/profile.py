@@ -55,7 +55,7 @@ def profile_model(
 
 def _content_of(builder: ModelBuilder, sample: Any) -> Any:
     """Return the sample without its masks and positions, which tell only how long the texts are."""
-    if builder.spec.name and isinstance(sample, dict):
+    if builder.resolved.name and isinstance(sample, dict):
         return {key: value for key, value in sample.items() if key not in _LENGTHS}
     return sample
 
@@ -123,14 +123,14 @@ def _try_running(
 
 def _left_empty(builder: ModelBuilder, sketch: BuiltLayer) -> frozenset[str]:
     """Name a pretrained layer's large weights, which stay untouched zeros: a block's experts may not fit in fp32."""
-    named = sketch.module.named_parameters(remove_duplicate=False) if builder.spec.name else ()
+    named = sketch.module.named_parameters(remove_duplicate=False) if builder.resolved.name else ()
     return frozenset(name for name, weight in named if weight.numel() > _LARGE)
 
 
 def _check_names(builder: ModelBuilder, layers: list[LayerProfile]) -> None:
     shapes = {name: shape for layer in layers for name, shape in layer.state.items()}
     check_ties(builder.ties, shapes)
-    names = [*(layer.name for layer in layers), *shapes, *map(builder.spec.stored_name, shapes)]
-    for pattern in builder.spec.freeze:
+    names = [*(layer.name for layer in layers), *shapes, *map(builder.resolved.stored_name, shapes)]
+    for pattern in builder.resolved.freeze:
         if not any(matches(name, pattern) for name in names):
             raise StagewiseError(f"model.freeze: '{pattern}' matches no layer or parameter. {suggest(pattern, names)}")

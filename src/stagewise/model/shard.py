@@ -19,8 +19,8 @@ def is_frozen(builder: ModelBuilder, names: Iterable[str]) -> bool:
     """Return whether `model.freeze` matches one of a parameter's names, or a name that is tied to it."""
     names = set(names)
     names |= {name for group in builder.ties if names.intersection(group) for name in group}
-    names |= set(map(builder.spec.stored_name, names))
-    return any(matches(name, pattern) for name in names for pattern in builder.spec.freeze)
+    names |= set(map(builder.resolved.stored_name, names))
+    return any(matches(name, pattern) for name in names for pattern in builder.resolved.freeze)
 
 
 def parameter_names(builder: ModelBuilder, built: BuiltLayer) -> dict[str, tuple[nn.Parameter, list[str]]]:

@@ -98,6 +98,8 @@ class ModelProfile:
     tokens: int | None = None  # in a batch
     longest_ratio: float = 1.0  # the largest micro-batch, as a share of the one that was profiled
     cache_shape: tuple[int, int] = (0, 0)  # the prompts that are answered at once, and the most positions of each
+    is_packed: bool = False
+    has_adapter: bool = False
 
     @property
     def trained_count(self) -> int:

@@ -66,12 +66,12 @@ def _ties_leaving(plan: Plan) -> list[str]:
     return [tie.name for tie in plan.ties if 0 in tie.workers]
 
 
-def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> tuple[list[str], list[str]]:
-    """Return notes on what leaves worker 0, and an empty list of warnings. Raise if the plan has an objection."""
+def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> list[str]:
+    """Return notes on what leaves worker 0. Raise if the plan has an objection."""
     if refusal := objection(spec, plan, profile):
         raise StagewiseError(refusal)
     if plan.workers == 1:
-        return ["Nothing leaves this machine: all stages are on worker 0."], []
+        return ["Nothing leaves this machine: all stages are on worker 0."]
     traits, values, leaving = spec.action_traits, profile.values, plan.values_leaving(0)
     activations = [name for name in leaving if not name.endswith(RANDOM_STATE)]
     shapes = [source_of(name) + (f" {values[name].shapes}" if name in values else "") for name in activations]
@@ -99,7 +99,7 @@ def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> tuple[list[str], 
     if plan.has_central_optimizer:
         sent["from the optimizer"] = "the new weights of the other workers' layers"
     amount = "" if traits.generates or plan.replicas > 1 else f", about {in_bytes(_bytes(spec, plan, profile))} a step"
-    return [f"What leaves this machine{amount}:", *(f"  {what}: {text or 'none'}" for what, text in sent.items())], []
+    return [f"What leaves this machine{amount}:", *(f"  {what}: {text or 'none'}" for what, text in sent.items())]
 
 
 def _bytes(spec: Spec, plan: Plan, profile: ModelProfile) -> float:

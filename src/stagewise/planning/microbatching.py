@@ -38,7 +38,7 @@ def best_count(spec: Spec, profile: ModelProfile) -> int:
     counts = [
         count
         for count in range(partition.replicas, min(samples, _MOST * partition.replicas) + 1, partition.replicas)
-        if (spec.model.packs_chats or samples % count == 0)
+        if (profile.is_packed or samples % count == 0)
         and (count >= usual or (may_be_fewer and activations / count <= _ROOM))
     ]
     best = min(counts, key=seconds, default=usual)

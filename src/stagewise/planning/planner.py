@@ -99,7 +99,7 @@ class Planner:
 
     def _evenly(self, costs: Sequence[float], workers: Sequence[int]) -> list[int]:
         stages = len(workers)
-        if not self.spec.model.resolved_adapter or self.spec.schedule.recompute or self.microbatches < 3 * stages:
+        if not self.profile.has_adapter or self.spec.schedule.recompute or self.microbatches < 3 * stages:
             return balance(costs, workers)
         # A stage waits for those before it at both ends of a step, and has no weight gradients to fill that time with.
         return balance(costs, workers, [1 + stage / self.microbatches for stage in range(stages)])
@@ -132,7 +132,7 @@ class Planner:
             # Each worker makes or reads the same value by itself, and nothing changes it.
             apart = {matrix.name for matrix in layer.matrices if matrix.is_frozen and matrix.name not in changed}
             for name in layer.parameters:
-                if name in apart and (model.name or (model.module and model.resolved_adapter)):
+                if name in apart and (model.name or (model.module and self.profile.has_adapter)):
                     continue
                 holders.setdefault(name, []).append((name not in layer.state, worker_of[layer.name]))
         shared = {name: sorted(held) for name, held in holders.items() if len({worker for _, worker in held}) > 1}

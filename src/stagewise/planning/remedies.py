@@ -30,7 +30,7 @@ def _by_cost(planner: Planner) -> Iterator[tuple[list[str], Planner]]:
         yield recomputing, Planner(again, profile)
     matrices = [matrix for layer in profile.layers for matrix in layer.matrices if matrix.is_quantizable]
     may_adapt = spec.action_traits.plans_for_training and (spec.model.name or spec.model.weights)
-    if matrices and may_adapt and not spec.model.resolved_adapter:
+    if matrices and may_adapt and not profile.has_adapter:
         profile, overrides = with_lora(profile, spec.adapter.rank), ["adapter=lora"]
     elif not any(matrix.is_frozen for matrix in matrices):
         return

@@ -45,7 +45,7 @@ class RunPage:
         ranks = range(min(len(step.workers), _MOST_TIMELINE_ROWS)) if step else range(0)
         config = self.spec and json.loads(json.dumps(self.spec.plain()))
         if config:  # these two are made by the run, and would bury the rest
-            del config["reusable"], config["model"]["tracing"]
+            del config["reusable"]
         _render(
             result.run_dir,
             "run.html",

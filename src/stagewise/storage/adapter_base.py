@@ -8,8 +8,9 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+from stagewise.storage.resolved_model import PretrainedFiles
 from stagewise.storage.tensor_files import StoredTensor, TensorBytes, index_tensors, write_tensors
-from stagewise.storage.weights import PretrainedFiles, Weights, by_tensor, published_name, write_index
+from stagewise.storage.weights import Weights, by_tensor, published_name, write_index
 
 BASES = "base"  # in the run's directory
 

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stagewise.config.schema import ModelSpec
-from stagewise.config.typed import convert
 from stagewise.errors import StagewiseError, listing
 from stagewise.storage import peft_format
 from stagewise.storage.adapter_base import BASES, AdapterBase
 from stagewise.storage.checkpoints import WEIGHTS, Checkpoint
 from stagewise.storage.files import write_json
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor, TensorBytes, index_tensors, write_tensors
 from stagewise.storage.weights import (
     DESCRIPTION,
@@ -23,7 +22,6 @@ from stagewise.storage.weights import (
     FURTHER_STATE,
     LOSS,
     LOSS_FOLDER,
-    PretrainedFiles,
     Weights,
     write_index,
 )
@@ -32,9 +30,9 @@ from stagewise.storage.weights import (
 def export(checkpoint: Checkpoint, folder: Path, pretrained: PretrainedFiles) -> None:
     """Write the checkpoint's adapter into `folder` if it has one, and otherwise its weights."""
     weights = Weights.of(checkpoint)
-    model = convert(ModelSpec, weights.description["model"], "model")
-    with _drafting(folder, pretrained, is_whole=not model.resolved_adapter) as draft:
-        if model.resolved_adapter:
+    model = ResolvedModel.from_stored(weights.description)
+    with _drafting(folder, pretrained, is_whole=not model.adapter) as draft:
+        if model.adapter:
             base = _base_of(weights, folder.parent, pretrained) if model.name else None
             _write_adapter(draft, index_tensors(checkpoint.files(WEIGHTS)), model, base)
             write_json(draft / DESCRIPTION, {"format": FORMAT, **weights.description})
@@ -71,11 +69,11 @@ def _base_of(weights: Weights, run_dir: Path, pretrained: PretrainedFiles) -> st
     return str(folder)
 
 
-def _write_adapter(draft: Path, trained: dict[str, StoredTensor], model: ModelSpec, base: str | None) -> None:
-    assert model.resolved_adapter
+def _write_adapter(draft: Path, trained: dict[str, StoredTensor], model: ResolvedModel, base: str | None) -> None:
+    assert model.adapter
     files: defaultdict[str, dict[str, TensorBytes]] = defaultdict(dict)
     for name, stored in trained.items():
-        known = peft_format.peft_name(name, model.resolved_adapter)
+        known = peft_format.peft_name(name, model.adapter)
         files[peft_format.TENSORS if known else FURTHER_STATE][known or name] = TensorBytes.of(stored)
     for file, tensors in files.items():
         write_tensors(draft / file, tensors)
@@ -83,14 +81,12 @@ def _write_adapter(draft: Path, trained: dict[str, StoredTensor], model: ModelSp
 
 
 @contextlib.contextmanager
-def drafting_merged(
-    folder: Path, pretrained: PretrainedFiles, description: dict[str, Any], model: ModelSpec
-) -> Iterator[Path]:
+def drafting_merged(folder: Path, description: dict[str, Any], model: ResolvedModel) -> Iterator[Path]:
     """Yield the folder that the merged tensors go into, and then describe them as a model without an adapter."""
     reusable = {name: section for name, section in description.get("reusable", {}).items() if name != "adapter"}
     reusable["model"] = {**reusable.get("model", {}), "frozen_dtype": "stored"}
-    plain = dataclasses.asdict(dataclasses.replace(model, resolved_adapter=None, frozen_dtype="stored"))
-    with _drafting(folder, pretrained, is_whole=True) as draft:
+    plain = dataclasses.replace(model, adapter=None, frozen_dtype="stored").to_stored()
+    with _drafting(folder, model.files, is_whole=True) as draft:
         yield draft
         _describe(draft, {**description, "model": plain, "reusable": reusable})
 

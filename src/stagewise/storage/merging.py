@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stagewise.config.schema import ModelSpec, ResolvedAdapter
 from stagewise.errors import StagewiseError, listing
 from stagewise.storage.peft_format import adapted_module
+from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 from stagewise.storage.tensor_files import CHUNK_BYTES, StoredTensor, TensorBytes, write_tensors
 from stagewise.storage.weights import PART_SEPARATOR, by_tensor, published_name, write_index
 
@@ -27,15 +27,15 @@ Rows = Callable[[int, int], NDArray[Any]]  # a weight in fp32, from one index of
 class Merge:
     """All that a merged model is made from."""
 
-    model: ModelSpec
-    shapes: dict[str, list[int]]  # of each tensor of the adapted model, by `ModelSpec.stored_name`
+    model: ResolvedModel
+    shapes: dict[str, list[int]]  # of each tensor of the adapted model, by `ResolvedModel.stored_name`
     stored: dict[str, StoredTensor]
     rounded: list[str]  # the frozen weights that the run held in `model.frozen_dtype`, with other values than stored
 
     @property
     def _adapter(self) -> ResolvedAdapter:
-        assert self.model.resolved_adapter
-        return self.model.resolved_adapter
+        assert self.model.adapter
+        return self.model.adapter
 
     @functools.cached_property
     def _entries(self) -> dict[str, dict[str, StoredTensor]]:

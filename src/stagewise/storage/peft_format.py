@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from stagewise.config.schema import ModelSpec, ResolvedAdapter
 from stagewise.errors import StagewiseError
+from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor, index_tensors
 
 CONFIG = "adapter_config.json"
@@ -53,8 +53,8 @@ def lora_settings(adapter: ResolvedAdapter) -> dict[str, Any]:
     }
 
 
-def adapter_config(model: ModelSpec, base: str | None) -> dict[str, Any]:
-    adapter = model.resolved_adapter
+def adapter_config(model: ResolvedModel, base: str | None) -> dict[str, Any]:
+    adapter = model.adapter
     assert adapter
     task_type = auto_mapping = None
     if model.name and model.module and not (task_type := _TASK_TYPES.get(model.module["task"])):

@@ -2,33 +2,35 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from stagewise.config.schema import ModelSpec, Spec
 from stagewise.errors import StagewiseError, listing
-from stagewise.storage.checkpoints import find_checkpoint
 from stagewise.storage.peft_format import adapted_module, open_adapter
+from stagewise.storage.resolved_model import ResolvedModel, stored_adapter
 from stagewise.storage.tensor_files import StoredTensor
-from stagewise.storage.weights import Weights, by_tensor, fit_weights, open_weights
+from stagewise.storage.weights import Weights, by_tensor, fit_weights
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The sources of a model's tensors. Later ones win: `pretrained`, `base`, `weights`, and `peft_folder`."""
+    """The sources of a model's tensors. Later ones win: the model's own files, `base`, `weights`, and `peft_folder`."""
 
-    pretrained: Mapping[str, StoredTensor]
     weights: Weights | None
     base: Weights | None
     peft_folder: str | None = None
 
     def tensors(
-        self, model: ModelSpec, shapes: Mapping[str, list[int]], canonical: Mapping[str, str], partial: bool, fix: str
+        self,
+        model: ResolvedModel,
+        shapes: Mapping[str, list[int]],
+        canonical: Mapping[str, str],
+        partial: bool,
+        fix: str,
     ) -> dict[str, StoredTensor]:
-        """Return the stored tensors that the model starts from, by `ModelSpec.stored_name`."""
+        """Return the stored tensors that the model starts from, by `ResolvedModel.stored_name`."""
         rename = model.stored_name
         shapes = {rename(name): shape for name, shape in shapes.items()}
         ties = {rename(name): rename(tie) for name, tie in canonical.items()}
-        found = dict(self.pretrained)
+        found = dict(model.files.tensors)
         if homeless := [name for name in by_tensor(found) if name not in shapes]:
             raise StagewiseError(
                 f"model.name={model.name}: as it is built, with its adapter if any, the model has no place for "
@@ -37,18 +39,11 @@ class StartingPoint:
         if self.base:
             found |= fit_weights(self.base, shapes, ties, True, fix)
         if self.weights:
-            is_adapted = self.weights.description.get("model", {}).get("resolved_adapter")
-            new = [name for name in shapes if model.resolved_adapter and not is_adapted and adapted_module(name)]
+            is_adapted = stored_adapter(self.weights.description)
+            new = [name for name in shapes if model.adapter and not is_adapted and adapted_module(name)]
             found |= fit_weights(self.weights, shapes, ties, partial, fix, {*new, *self.weights.left_out})
-        if self.peft_folder:
+        if self.peft_folder and not (self.weights and is_adapted):  # a stored adapter has trained on from that folder
             adapter = Weights(f"adapter.weights={self.peft_folder}", open_adapter(self.peft_folder)[1], {})
             base_names = {name for name in shapes if not adapted_module(name)}
             found |= fit_weights(adapter, shapes, ties, False, "Give the model that it was trained on.", base_names)
         return found
-
-
-def stored_description(spec: Spec) -> dict[str, Any]:
-    """Return the stored description of the run that this one starts from, or an empty one."""
-    if spec.trainer.resume:
-        return find_checkpoint(spec.trainer.resume, lambda _: None).manifest
-    return open_weights(spec.model.weights).description if spec.model.weights else {}

@@ -3,24 +3,16 @@
 import json
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagewise.config.stored_run import has_trained_on
+from stagewise.config.stored_run import find_weights
 from stagewise.errors import StagewiseError, counted, listing
 from stagewise.storage import peft_format
-from stagewise.storage.checkpoints import (
-    MANIFEST,
-    WEIGHTS,
-    Checkpoint,
-    CheckpointFolder,
-    digest_of_file,
-    find_checkpoint,
-    verify,
-)
+from stagewise.storage.checkpoints import MANIFEST, WEIGHTS, Checkpoint, digest_of_file, find_checkpoint, verify
 from stagewise.storage.files import write_json
-from stagewise.storage.run_directory import ADAPTER, CHECKPOINTS, FROZEN
+from stagewise.storage.run_directory import FROZEN
 from stagewise.storage.tensor_files import StoredTensor, index_tensors
 
 FORMAT = 2  # that of adapter/; weights/ is of format 1
@@ -75,45 +67,23 @@ def _kept_frozen(description: dict[str, Any], run_dir: Path) -> dict[str, Stored
     return index_tensors(path for path, digest in paths.items() if digest_of_file(path) == digest)
 
 
-@dataclass(frozen=True)
-class PretrainedFiles:
-    """What a run takes from a pretrained model's folder. It is empty for other models."""
-
-    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by the model's names
-    copies: list[str] = field(default_factory=list)  # files that go into weights/ as they are
-    texts: dict[str, str] = field(default_factory=dict)  # and those that are written anew, by name
-    notes: list[str] = field(default_factory=list)
-    name: str | None = None  # on the hub, or the folder's whole path
-    new: list[str] = field(default_factory=list)  # parameters that it has no values for
-    bytes_an_entry: int = 4
-    has_other_config: bool = False  # than its folder, as with the data's classes
-    files_of_old_head: list[str] = field(default_factory=list)  # they hold a head of another size
-
-
 def open_weights(given: str, key: str = "model.weights") -> Weights:
     """Open a safetensors file, a folder of them, a checkpoint, or a run directory."""
     path = Path(given).expanduser()
     origin = f"{key}={given}"
     if path.is_file():
         return Weights(origin, index_tensors([path], lasting=True), {})
-    if (path / MANIFEST).exists():
-        return Weights.of(verify(path))
-    if path.name == WEIGHTS and (path.parent / MANIFEST).exists():
-        return Weights.of(verify(path.parent))
-    if has_trained_on(path):
-        return Weights.of(find_checkpoint(given, warnings.warn, key))
-    for folder in (path / ADAPTER, path):
-        if (folder / peft_format.CONFIG).exists() and not (path / WEIGHTS).is_dir():
-            return _open_adapter(folder, origin)
-    if not (path / WEIGHTS).is_dir() and CheckpointFolder(path / CHECKPOINTS).newest_first():  # it did not complete
-        return Weights.of(find_checkpoint(given, warnings.warn, key))
-    if (path / WEIGHTS).is_dir():
-        path /= WEIGHTS
-    files, description = _contents(path, origin)
+    folder = find_weights(path)
+    if (folder / MANIFEST).exists():
+        # Among a run's checkpoints, a damaged one gives way to the one before.
+        return Weights.of(find_checkpoint(given, warnings.warn, key) if path in folder.parents else verify(folder))
+    if (folder / peft_format.CONFIG).exists():
+        return _open_adapter(folder, origin)
+    files, description = _contents(folder, origin)
     if not files:
         problem = "holds no .safetensors file" if path.is_dir() else "does not exist"
         raise StagewiseError(f"{origin} {problem}. Give a .safetensors file, or the weights/ folder of a run.")
-    return Weights(origin, index_tensors([*files, *(path / LOSS_FOLDER).glob("*.safetensors")], True), description)
+    return Weights(origin, index_tensors([*files, *(folder / LOSS_FOLDER).glob("*.safetensors")], True), description)
 
 
 def _open_adapter(folder: Path, origin: str) -> Weights:

@@ -24,6 +24,7 @@ from stagewise.pipeline.commands import Command, CommandKind
 from stagewise.pipeline.exchange import Exchange
 from stagewise.pipeline.pipeline import Pipeline
 from stagewise.planning.plan import Plan
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.weights import PART_SEPARATOR
 from stagewise.training.checkpoint.frozen import FrozenWeights
 from stagewise.training.checkpoint.tensor_store import TensorStore
@@ -43,6 +44,7 @@ class Engine:
     def __init__(
         self,
         spec: Spec,
+        model: ResolvedModel,
         plan: Plan,
         objective: Objective,
         devices: Sequence[torch.device],
@@ -53,8 +55,8 @@ class Engine:
     ) -> None:
         """Build the layers, and read their frozen weights from `tensors`. `load_weights` reads the rest."""
         self.spec, self.plan, self.exchange, self.rank = spec, plan, exchange, exchange.rank
-        self._objective, self._control = objective, control
-        trains, builder = spec.action_traits.plans_for_training, open_builder(spec.model, spec.seed)
+        self.model, self._objective, self._control = model, objective, control
+        trains, builder = spec.action_traits.plans_for_training, open_builder(model, spec.seed)
         changing = {*plan.behaviour.changed, *(tie.name for tie in plan.ties)}
         self.frozen = FrozenWeights(builder, tensors, fingerprints, changing, trains)
         is_last = self.rank in plan.counterparts(plan.loss_worker)
@@ -72,7 +74,7 @@ class Engine:
     def _build_layers(self, builder: ModelBuilder, devices: Sequence[torch.device], tensors: TensorStore) -> ModelShard:
         spec, plan = self.spec, self.plan
         # A user's loading code may read the initial values, so only pretrained models skip initialisation.
-        loaded = frozenset(name.partition(PART_SEPARATOR)[0] for name in tensors.stored if spec.model.name)
+        loaded = frozenset(name.partition(PART_SEPARATOR)[0] for name in tensors.stored if self.model.name)
         options: dict[str, BuildOptions] = {}
         for stage, device in zip(plan.stages_of(self.rank), devices, strict=True):
             compact = functools.partial(self.frozen.compact, device)

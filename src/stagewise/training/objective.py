@@ -50,7 +50,7 @@ class Objective:
 
     def make_loss(self, builder: ModelBuilder, device: torch.device) -> Loss:
         label = f"objective ({type(self).__qualname__})"
-        return Loss(self.spec.model, self.spec.seed, device, builder.restore_output, self, label)
+        return Loss(builder.resolved, self.spec.seed, device, builder.restore_output, self, label)
 
     def __call__(self, output: Any, target: Any) -> Tensor | Mapping[str, Any]:
         """Return a micro-batch's mean loss, or a dict with that as "loss" and with further means to report."""
@@ -69,4 +69,4 @@ class Supervised(Objective):
     """Compares the model's output with the batch's target by `model.loss`."""
 
     def make_loss(self, builder: ModelBuilder, device: torch.device) -> Loss:
-        return Loss(self.spec.model, self.spec.seed, device, builder.restore_output)
+        return Loss(builder.resolved, self.spec.seed, device, builder.restore_output)

@@ -14,20 +14,20 @@ import torch
 from torch import nn
 
 from stagewise.config.from_data import fill_from_data
-from stagewise.config.schema import ModelSpec, ResolvedAdapter, Spec
-from stagewise.config.typed import convert
+from stagewise.config.schema import Spec
+from stagewise.config.stored_run import find_weights
 from stagewise.data.info import DataInfo
 from stagewise.huggingface.conversion import read_tensor, sketch_for
 from stagewise.huggingface.folder import find_folder
 from stagewise.huggingface.matching import match_files
-from stagewise.huggingface.pretrained import adopt
 from stagewise.huggingface.saving import load_generation_config, save_merged_from_now
-from stagewise.inspection.adapting import with_adapter
+from stagewise.inspection.resolving import resolve_model
 from stagewise.model.builder import PLAIN
 from stagewise.model.frozen.choice import round_as_held
 from stagewise.model.shard import ModelShard, parameter_names
 from stagewise.model.sources import open_builder
 from stagewise.storage.checkpoints import find_checkpoint
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
 from stagewise.storage.run_directory import ADAPTER, FINAL_WEIGHTS
 from stagewise.storage.starting_point import StartingPoint
 from stagewise.storage.weights import DESCRIPTION, Weights, open_weights
@@ -37,48 +37,48 @@ from stagewise.training.datasets import Datasets
 
 
 def weights_of(path: Path) -> Weights:
-    if any((path / folder / DESCRIPTION).exists() for folder in ("", FINAL_WEIGHTS, ADAPTER)):
-        return open_weights(str(path), "run_dir")
-    return Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
+    """Open the weights of a run or a checkpoint, and refuse any that stagewise did not write."""
+    is_exported = (find_weights(path) / DESCRIPTION).exists()
+    return (
+        open_weights(str(path), "run_dir")
+        if is_exported
+        else Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
+    )
 
 
 def load_unsplit(path: Path) -> nn.Module:
-    weights = weights_of(path)
+    weights, folders = weights_of(path), [path / name for name in (FINAL_WEIGHTS, ADAPTER, "")]
     with _like_a_worker():
-        spec, pretrained = convert(ModelSpec, weights.description["model"], "model"), {}
-        if weights.left_out and spec.name and spec.module:
+        resolved = dataclasses.replace(ResolvedModel.from_stored(weights.description), partial_weights=False)
+        if weights.left_out and resolved.name:
             name = weights.description["frozen"]["model_name"]
-            pretrained = match_files(folder := find_folder(name), f"model.name={name}", sketch_for(spec)).tensors
-        start = StartingPoint(pretrained, weights, weights.base())
-        model = _assemble(spec, weights.description["seed"], start, partial=False)
-        if spec.name:
-            folders = [path / name for name in (FINAL_WEIGHTS, ADAPTER, "")]
-            load_generation_config(model, [*folders, *([folder] if pretrained else [])])
+            folders.append(find_folder(name))
+            tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved)).tensors
+            resolved = dataclasses.replace(resolved, files=PretrainedFiles(tensors))
+        model = _assemble(resolved, weights.description["seed"], weights)
+        if resolved.name:
+            load_generation_config(model, folders)
         return model.eval()
 
 
-def build_unsplit(spec: Spec) -> nn.Module:
+def build_unsplit(spec: Spec, resolved: ResolvedModel | None = None) -> nn.Module:
+    """Return the model as a run of this spec starts with it. Without `resolved`, the data is opened to find that."""
     with _like_a_worker():
-        datasets = Datasets(spec, None)
-        batch = datasets.sample()
-        info = DataInfo(datasets.main, batch, {})
-        spec = fill_from_data(dataclasses.replace(spec, lr_scheduler={}), info.look_up)
-        spec, pretrained = adopt(spec, datasets.processor, batch, info, datasets.fitted)
-        weights = open_weights(spec.model.weights) if spec.model.weights else None
-        stored = weights and weights.description.get("model", {}).get("resolved_adapter")
-        if not spec.model.resolved_adapter:
-            spec = with_adapter(spec, pretrained, convert(ResolvedAdapter, stored) if stored else None)
-        start = StartingPoint(
-            pretrained.tensors, weights, weights and weights.base(), None if stored else spec.adapter.weights
-        )
-        model = _assemble(spec.model, spec.seed, start, spec.model.partial_weights)
-        if datasets.processor:
-            load_generation_config(model, [datasets.processor.folder])
+        weights, folders = open_weights(spec.model.weights) if spec.model.weights else None, []
+        if not resolved:
+            datasets = Datasets(spec, None)
+            info = DataInfo(datasets.main, batch := datasets.sample(), {})
+            spec = fill_from_data(dataclasses.replace(spec, lr_scheduler={}), info.look_up)
+            resolved = resolve_model(spec, datasets, batch, info, weights.description if weights else {})
+            folders = [datasets.processor.folder] if datasets.processor else []
+        model = _assemble(resolved, spec.seed, weights, spec.adapter.weights)
+        if folders:
+            load_generation_config(model, folders)
         return model.train()
 
 
-def _assemble(spec: ModelSpec, seed: int, start: StartingPoint, partial: bool) -> nn.Module:
-    builder = open_builder(dataclasses.replace(spec, tracing=None, packs_chats=False), seed)
+def _assemble(resolved: ResolvedModel, seed: int, weights: Weights | None, peft_folder: str | None = None) -> nn.Module:
+    builder = open_builder(resolved, seed)
     shard = ModelShard(builder, {layer.name: PLAIN for layer in builder.layers})
     shapes = {name: list(tensor.shape) for layer in shard.layers for name, tensor in shard.state_of(layer).items()}
     canonical = {
@@ -87,17 +87,20 @@ def _assemble(spec: ModelSpec, seed: int, start: StartingPoint, partial: bool) -
         for tie, (_, names) in parameter_names(builder, built).items()
         for name in names
     }
-    found = start.tensors(spec, shapes, canonical, partial, "Have the layers' classes changed since?")
+    start = StartingPoint(weights, weights and weights.base(), peft_folder)
+    found = start.tensors(
+        resolved, shapes, canonical, resolved.partial_weights, "Have the layers' classes changed since?"
+    )
     shard.load(
-        lambda name: read_tensor(spec, spec.stored_name(name), found, lambda key: read_stored(found[key])),
+        lambda name: read_tensor(resolved, resolved.stored_name(name), found, lambda key: read_stored(found[key])),
         warnings.warn,
     )
     model = builder.assemble(shard.layers)
-    if start.weights and (expected := start.weights.left_out):
+    if weights and (expected := weights.left_out):
         for name, weight in model.named_parameters():
-            check_fingerprint(spec.stored_name(name), fingerprint(weight), expected)
+            check_fingerprint(resolved.stored_name(name), fingerprint(weight), expected)
     round_as_held(builder, model, trains=True)
-    if spec.name and spec.resolved_adapter:
+    if resolved.name and resolved.adapter:
         save_merged_from_now(model)
     return model
 

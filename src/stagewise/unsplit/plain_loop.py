@@ -1,5 +1,6 @@
 """The loop of plain PyTorch, on the unsplit model and whole batches."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import torch
@@ -12,14 +13,16 @@ from stagewise.model.loss import Loss
 from stagewise.model.no_randomness import NoRandomness
 from stagewise.model.sources import AUTOCAST_TYPES
 from stagewise.model.state import tensor_state
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.optim.optimizer import ShardOptimizer
 from stagewise.training.weight_samples import FINAL, INITIAL, LOSSES, Record, gradient_sums, sampled
 from stagewise.unsplit.model import build_unsplit
 
 
-def train_plainly(spec: Spec, batches: Iterable[Batch]) -> Record:
-    model, loss = build_unsplit(spec), Loss(spec.model, spec.seed)
-    forward = Caller(model, spec.model).run if spec.model.module else model
+def train_plainly(spec: Spec, resolved: ResolvedModel, batches: Iterable[Batch]) -> Record:
+    resolved = dataclasses.replace(resolved, packed=False, tracing=None)
+    model, loss = build_unsplit(spec, resolved), Loss(resolved, spec.seed)
+    forward = Caller(model, resolved).run if resolved.module else model
     modules = model, loss.layer.module
     names = {name: param for module in modules for name, param in module.named_parameters() if param.requires_grad}
     optimizer, autocast = ShardOptimizer(spec, names), AUTOCAST_TYPES.get(spec.trainer.precision)

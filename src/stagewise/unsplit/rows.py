@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stagewise.config.schema import ModelSpec
-from stagewise.config.typed import convert
 from stagewise.data.csv_file import csv_file
 from stagewise.data.samples import own_fitted
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.folder import CONFIG
 from stagewise.huggingface.source import PretrainedSource
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.run_directory import FINAL_WEIGHTS
 from stagewise.unsplit.model import weights_of
 
@@ -22,7 +21,7 @@ def encode_rows(path: Path, rows: Any) -> Any:
     described = weights_of(path).description
     if not (fitted := own_fitted(described.get("fitted"), "csv")):
         raise StagewiseError(f"{path} was not trained with data=csv, so there is no reading of rows to repeat.")
-    model, processor = convert(ModelSpec, described["model"], "model"), None
+    model, processor = ResolvedModel.from_stored(described), None
     if model.name and model.module:
         folder = next((place for place in (path / FINAL_WEIGHTS, path) if (place / CONFIG).exists()), model.name)
         as_trained = dataclasses.replace(model, name=str(folder), task=model.module["task"])

@@ -44,6 +44,7 @@ class WorkerSession:
 
     def __init__(self, control: Control, order: protocol.Connect) -> None:
         self._control, self._spec, self._plan, self._rank = control, order.spec, order.plan, order.rank
+        self._model = order.model
         self._callbacks: CallbackList | None = None
         keep_freed_memory()
         torch.set_num_threads(order.threads)
@@ -66,6 +67,7 @@ class WorkerSession:
             tensors = TensorStore(self._control, order.stored, order.run_dir)
             engine = Engine(
                 self._spec,
+                self._model,
                 self._plan,
                 self._open_objective(),
                 self._devices,
@@ -93,7 +95,7 @@ class WorkerSession:
 
     def _open_objective(self) -> Objective:
         spec = self._spec
-        objective: Objective = PackedChats() if spec.model.packs_chats else Supervised()
+        objective: Objective = PackedChats() if self._model.packed else Supervised()
         if not (spec.is_supervised or spec.action_traits.generates):
             objective = instantiate(spec.objective, "objective")
         if not isinstance(objective, Objective):
@@ -166,7 +168,7 @@ class WorkerSession:
         with self._advising_on_memory():
             links, device = measure_links(self._exchange, self._plan), self._devices[0]
             layers = measure_layers(
-                self._spec, profile, self._plan, device, lambda: self._control.send(protocol.Progress())
+                self._spec, self._model, profile, self._plan, device, lambda: self._control.send(protocol.Progress())
             )
             return protocol.LayersMeasured(links, layers, flops_per_second(device))
 

@@ -21,6 +21,7 @@ from stagewise.model.loss import Loss
 from stagewise.model.sources import open_builder
 from stagewise.planning.costs import LayerProfile
 from stagewise.planning.plan import Behaviour, Combining
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.measuring import MetricSet
 
 _MOST_VARIANTS = 8
@@ -38,23 +39,28 @@ class Conclusions:
     is_divisible: bool = False  # any number of micro-batches gives the same result
 
 
-def probe(spec: Spec, batch: Batch, layers: list[LayerProfile], trains: bool, evaluates: bool) -> Conclusions:
+def probe(
+    spec: Spec, model: ResolvedModel, batch: Batch, layers: list[LayerProfile], trains: bool, evaluates: bool
+) -> Conclusions:
     """Probe the model and the loss. Run this in a process of its own, since it spoils the layers' weights and state."""
     try:
-        return _Prober(spec, batch, layers, is_careful=False).conclude(trains, evaluates)
+        return _Prober(spec, model, batch, layers, is_careful=False).conclude(trains, evaluates)
     except Exception:  # the model may need its initial weights, or more than one sample
-        return _Prober(spec, batch, layers, is_careful=True).conclude(trains, evaluates)
+        return _Prober(spec, model, batch, layers, is_careful=True).conclude(trains, evaluates)
 
 
 class _Prober:
-    def __init__(self, spec: Spec, batch: Batch, layers: list[LayerProfile], is_careful: bool) -> None:
-        builder = open_builder(spec.model, spec.seed)
+    def __init__(
+        self, spec: Spec, model: ResolvedModel, batch: Batch, layers: list[LayerProfile], is_careful: bool
+    ) -> None:
+        builder = open_builder(model, spec.seed)
         self._spec, self._layers, self._model = spec, layers, ModelProbe(builder, layers, shake=not is_careful)
         self._trial, self._other = (Trial.of(batch, first, not is_careful) for first in (0, batch.samples // 2 + 1))
-        self._loss = Loss(spec.model, spec.seed, CPU, builder.restore_output)
+        self._loss = Loss(model, spec.seed, CPU, builder.restore_output)
         work = sum(layer.work for layer in layers) * spec.trainer.microbatches
         is_cheap = work < _CHEAP and all(layer.work for layer in layers if layer.parameters)
         self._full = Trial.of_all(batch) if is_cheap and batch.samples > sum(self._trial.sizes) else None
+        self._finds_reduction = model.reduction == "auto"
         self._has_loss = spec.action_traits.needs_targets and spec.is_supervised
 
     def conclude(self, trains: bool, evaluates: bool) -> Conclusions:
@@ -104,7 +110,7 @@ class _Prober:
             mixing = found.mixing or "The model gives values that depend on which samples are in a batch together"
             cause = mixing if not cause or mixing.startswith("BatchNorm") else cause
         is_known = all(relation for _, relation in leaves(found.outputs, layout))
-        if self._has_loss and self._spec.model.reduction == "auto" and self._loss.needs_whole_batch and is_known:
+        if self._has_loss and self._finds_reduction and self._loss.needs_whole_batch and is_known:
             reduction = loss.reduction()
         layout = by_shape(found.outputs, layout)
         counters = dict.fromkeys(node[1] for node in (*nodes_of(layout), *nodes_of(reduction)) if node[0] == "mean")
@@ -114,7 +120,7 @@ class _Prober:
     def _holds(self, loss: LossProbe, found: ModelFindings) -> bool:
         is_by_sample = all(node[0] == "axis" for node in nodes_of(found.layout)) and found.layout is not None
         is_ours = self._loss.is_torchs or self._loss.name.startswith("stagewise.")
-        return (is_by_sample and is_ours and self._spec.model.reduction == "auto") or loss.holds_as_declared()
+        return (is_by_sample and is_ours and self._finds_reduction) or loss.holds_as_declared()
 
     def _with_uneven_labels(self, found: ModelFindings, training: bool) -> tuple[ModelFindings, tuple[str, ...]]:
         """Probe again with some labels ignored, since until then a mean over labels looks like one over samples."""

@@ -79,7 +79,7 @@ class ModelProbe:
 
     def _probe(self, layer: Layer, inputs: Three, found: ModelFindings, training: bool) -> LayerFindings:
         profile, counts = self._profiles[layer.name], found.trial.counts
-        if self._builder.spec.module is None and 3 * profile.state_bytes > psutil.virtual_memory().available:
+        if self._builder.resolved.module is None and 3 * profile.state_bytes > psutil.virtual_memory().available:
             raise StagewiseError(f"layer '{layer.name}' is too large to try on worker 0")
         large = {name for name, canonical in profile.canonical.items() if profile.parameters[canonical] > LARGE}
         built = self._builder.build(layer, BuildOptions(loaded=frozenset(large)))

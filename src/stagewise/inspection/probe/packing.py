@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewise.config.schema import ModelSpec
 from stagewise.data.packing import packed_input
 from stagewise.huggingface.conversion import sketch_for
 from stagewise.huggingface.head import Head
@@ -19,6 +18,7 @@ from stagewise.inspection.probe.state import keeps_state
 from stagewise.kernels.products import is_fused_experts
 from stagewise.model.existing import ModuleBuilder
 from stagewise.model.no_randomness import NoRandomness
+from stagewise.storage.resolved_model import ResolvedModel
 
 _LENGTHS = (9, 4, 7)
 _WINDOWS = {"sliding_window": 3, "attention_chunk_size": 4, "window_size": 3}  # so short that they count here
@@ -26,17 +26,17 @@ _TOLERANCE = 1e-3
 _LOUDER = 30.0  # a soft cap changes only large logits
 
 
-def try_packing(spec: ModelSpec, seed: int, trains: bool) -> tuple[str | None, bool]:
+def try_packing(resolved: ResolvedModel, seed: int, trains: bool) -> tuple[str | None, bool]:
     """Return why the model cannot be packed, or None, and whether it draws random numbers.
 
     Run it in a process of its own. No large weight is made, so it needs less memory than any worker does.
     """
-    assert spec.module
-    config = json.dumps(json.loads(spec.module["config"], object_hook=_with_short_windows))
-    module = {**spec.module, "config": config}
-    if any(map(is_fused_experts, sketch_for(spec).modules())):
+    assert resolved.module
+    config = json.dumps(json.loads(resolved.module["config"], object_hook=_with_short_windows))
+    module = {**resolved.module, "config": config}
+    if any(map(is_fused_experts, sketch_for(resolved).modules())):
         module["experts_implementation"] = "eager"  # the others read all experts at once, and give the same
-    builder = ModuleBuilder(dataclasses.replace(spec, module=module, resolved_adapter=None), seed)
+    builder = ModuleBuilder(dataclasses.replace(resolved, module=module, adapter=None), seed)
     model: Any = builder.model
     _keep_one_block_of_each_kind(model)
     builder.fill([*model.buffers(), *(parameter for parameter in model.parameters() if parameter.numel() <= LARGE)])

@@ -27,6 +27,7 @@ from stagewise.planning.costs import ModelProfile
 from stagewise.planning.plan import Layer, Plan, StagePlan
 from stagewise.planning.schedule import BACKWARD, FORWARD, UPDATE, WEIGHTS
 from stagewise.planning.simulation import Times
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.optim.optimizer import ShardOptimizer
 from stagewise.transport.staging import all_to_device
 
@@ -37,10 +38,10 @@ _MOST_PASSES, _ENOUGH_SECONDS = 8, 5.0
 
 
 def measure_layers(
-    spec: Spec, profile: ModelProfile, plan: Plan, device: torch.device, tick: Callable[[], None]
+    spec: Spec, model: ResolvedModel, profile: ModelProfile, plan: Plan, device: torch.device, tick: Callable[[], None]
 ) -> list[LayerMeasurement | None]:
     """Time each layer, or give None if it cannot be tried here. The run itself starts in fresh processes."""
-    builder = open_builder(spec.model, spec.seed)
+    builder = open_builder(model, spec.seed)
     inputs_known = [
         layer
         for layer in profile.graph
@@ -87,9 +88,8 @@ class _Trial:
         alone = StagePlan(0, 0, (layer.name,))
         self._stage = Stage(alone, dataclasses.replace(plan, stages=(alone,), edges=()), self._shard, spec, device)
         self._optimizer = ShardOptimizer(dataclasses.replace(spec, lr_scheduler={}), self._shard.trainable)
-        self._loss = (
-            Loss(spec.model, spec.seed, device) if layer == profile.graph[-1] and profile.labels.outline else None
-        )
+        has_loss = layer == profile.graph[-1] and profile.labels.outline
+        self._loss = Loss(builder.resolved, spec.seed, device) if has_loss else None
         self._target = all_to_device(stand_in(profile.labels.outline), device) if self._loss else None
 
     def measure(self) -> tuple[int, list[Times]]:

@@ -34,43 +34,45 @@ class Candidate:
 
 
 def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterator[Candidate]:
-    spec, model = builder.spec, getattr(builder, "model", None)
+    resolved, model = builder.resolved, getattr(builder, "model", None)
     # A published model that is only run has nothing that changes.
-    all_frozen = not (trains or spec.resolved_adapter or spec.freeze) and bool(
-        spec.name or spec.frozen_dtype != "stored"
+    all_frozen = not (trains or resolved.adapter or resolved.freeze) and bool(
+        resolved.name or resolved.frozen_dtype != "stored"
     )
-    head = model.get_output_embeddings() if spec.name and model else None
+    head = model.get_output_embeddings() if resolved.name and model else None
     exact = tuple(f"{path}." for path, part in model.named_modules() if part is head) if head and model else ()
     # The user's own loading code must see the real tensors.
     custom_loading = [f"{path}.".lstrip(".") for path, part in holder.named_modules() if has_own_state_protocol(part)]
     # The layers that share a weight might round it differently, and between workers it is not rounded at all.
-    shared = _shared(builder, holder) if spec.frozen_dtype not in ("stored", "fp32") and not spec.name else set()
+    shared = (
+        _shared(builder, holder) if resolved.frozen_dtype not in ("stored", "fp32") and not resolved.name else set()
+    )
     for path, module in holder.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".lstrip(".")
             is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.numel()
             if not (is_plain and parameter.is_floating_point() and parameter.dim() > 1) or id(parameter) in shared:
                 continue
-            if (spec.resolved_adapter and adapted_module(name)) or (
-                not spec.name and name.startswith(tuple(custom_loading))
+            if (resolved.adapter and adapted_module(name)) or (
+                not resolved.name and name.startswith(tuple(custom_loading))
             ):
                 continue
-            is_experts = bool(spec.name) and parameter.dim() == 3 and is_fused_experts(module)
+            is_experts = bool(resolved.name) and parameter.dim() == 3 and is_fused_experts(module)
             frozen = all_frozen or not parameter.requires_grad or is_frozen(builder, [name])
             yield Candidate(name, parameter, frozen, (is_linear(module) or is_experts) and not name.startswith(exact))
 
 
 def _shared(builder: ModelBuilder, holder: nn.Module) -> set[int]:
-    tied = {builder.spec.stored_name(name) for group in builder.ties for name in group}
+    tied = {builder.resolved.stored_name(name) for group in builder.ties for name in group}
     named = list(holder.named_parameters(remove_duplicate=False))
     uses = Counter(id(weight) for _, weight in named)
-    return {id(weight) for name, weight in named if uses[id(weight)] > 1 or builder.spec.stored_name(name) in tied}
+    return {id(weight) for name, weight in named if uses[id(weight)] > 1 or builder.resolved.stored_name(name) in tied}
 
 
 @torch.no_grad()
 def round_as_held(builder: ModelBuilder, model: nn.Module, trains: bool) -> None:
     """Round an ordinary model's frozen weights to the values that workers compute with."""
-    wanted, done = builder.spec.frozen_dtype, set[int]()
+    wanted, done = builder.resolved.frozen_dtype, set[int]()
     for candidate in candidates(builder, model, trains) if wanted not in ("stored", "fp32") else ():
         weight: Tensor = candidate.parameter
         if id(weight) not in done and candidate.form(wanted, weight.dtype):

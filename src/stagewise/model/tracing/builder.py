@@ -55,7 +55,7 @@ class TracedBuilder(ModelBuilder):
     """Builds `model.module` a layer at a time. A layer holds the user's real submodules, and fills only those."""
 
     def __init__(self, whole: ModuleBuilder, traced: TracedModule) -> None:
-        self.spec, self.ties, self._whole, self._traced = whole.spec, whole.ties, whole, traced
+        self.resolved, self.ties, self._whole, self._traced = whole.resolved, whole.ties, whole, traced
         self.model, self._names = whole.model, list(traced.starts)
         self._modes = [
             _Parts(graph, [starts[mode] for starts in traced.starts.values()], len(traced.input_types))

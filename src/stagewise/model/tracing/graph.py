@@ -48,7 +48,7 @@ class Graph:
 
 @dataclass
 class TracedModule:
-    """What worker 0 gives every worker, as `model.tracing`."""
+    """What worker 0 gives every worker, as `ResolvedModel.tracing`."""
 
     training: Graph
     evaluation: Graph

@@ -92,9 +92,9 @@ def _trace(
 
 def _saving_themselves(whole: ModuleBuilder) -> list[str]:
     """Return the names of the modules whose own saving or loading code this run needs."""
-    if whole.spec.name:  # its files are read by transformers' own rules
+    if whole.resolved.name:  # its files are read by transformers' own rules
         return []
-    matters = has_own_state_protocol if whole.spec.weights else has_own_saving
+    matters = has_own_state_protocol if whole.resolved.weights else has_own_saving
     return [
         name
         for name, module in whole.model.named_modules()

@@ -77,7 +77,7 @@ class Checkpointer:
     def _groups(
         self, update: Update, plain_values: dict[str, Any], left_out: Collection[str]
     ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        shard, rename = self._engine.shard, self._engine.spec.model.stored_name
+        shard, rename = self._engine.shard, self._engine.model.stored_name
         record = OptimizerRecord(update)
         plain_values.update(record.values)
         for layer in self._numbers:

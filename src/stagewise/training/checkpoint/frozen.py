@@ -32,7 +32,7 @@ class FrozenWeights:
         trains: bool,
     ) -> None:
         """`expected` has the fingerprints of the run being continued. The model changes those in `written`."""
-        self._builder, self._spec, self._tensors = builder, builder.spec, tensors
+        self._builder, self._resolved, self._tensors = builder, builder.resolved, tensors
         self._expected, self._written, self._trains = expected, written, trains
         self._lasting = {name.partition(PART_SEPARATOR)[0] for name, stored in tensors.stored.items() if stored.stamp}
         self._types = {name.partition(PART_SEPARATOR)[0]: dtype_of(stored) for name, stored in tensors.stored.items()}
@@ -42,7 +42,7 @@ class FrozenWeights:
         self._is_written = False
 
     def _stored(self, name: str) -> Tensor | None:
-        return read_tensor(self._spec, self._spec.stored_name(name), self._tensors.stored, self._tensors.read)
+        return read_tensor(self._resolved, self._resolved.stored_name(name), self._tensors.stored, self._tensors.read)
 
     def read(self, name: str) -> Tensor | None:
         return None if name in self._loaded else self._stored(name)
@@ -52,7 +52,7 @@ class FrozenWeights:
         for entry in candidates(self._builder, holder, self._trains):
             weight = entry.parameter
             form = entry.form(
-                self._spec.frozen_dtype, self._types.get(self._spec.stored_name(entry.name), weight.dtype)
+                self._resolved.frozen_dtype, self._types.get(self._resolved.stored_name(entry.name), weight.dtype)
             )
             if not form or type(weight) is not nn.Parameter or self._builder.canonical(entry.name) in self._written:
                 continue
@@ -75,7 +75,7 @@ class FrozenWeights:
             if id(weight) not in self._fingerprints and (self._expected or self._trains):
                 self._fingerprints[id(weight)] = fingerprint(weight)
             if self._expected:
-                check_fingerprint(self._spec.stored_name(name), self._fingerprints[id(weight)], self._expected)
+                check_fingerprint(self._resolved.stored_name(name), self._fingerprints[id(weight)], self._expected)
 
     def watch(self, shard: ModelShard) -> None:
         """Note the frozen weights' sums, so that one which the user's code changes is saved like a trained one."""
@@ -88,15 +88,15 @@ class FrozenWeights:
         return {name: param for name, param in frozen.items() if id(param) in self._sums}
 
     def fingerprints(self, unchanged: Mapping[str, Tensor]) -> dict[str, str]:
-        return {self._spec.stored_name(name): self._fingerprints[id(weight)] for name, weight in unchanged.items()}
+        return {self._resolved.stored_name(name): self._fingerprints[id(weight)] for name, weight in unchanged.items()}
 
     def to_write_once(self, unchanged: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Yield the frozen weights to store, in groups, once. Only an adapter run can refer to its base's files."""
         was_written, self._is_written = self._is_written, True
         lot: dict[str, Tensor] = {}
         for name, weight in () if was_written else unchanged.items():
-            stored_name = self._spec.stored_name(name)
-            if not (self._spec.resolved_adapter and stored_name in self._lasting):
+            stored_name = self._resolved.stored_name(name)
+            if not (self._resolved.adapter and stored_name in self._lasting):
                 lot[stored_name] = _values_of(weight)
             if sum(values.nbytes for values in lot.values()) > _FILE_BYTES:
                 yield lot
@@ -105,7 +105,7 @@ class FrozenWeights:
             yield lot
 
     def _frozen(self, shard: ModelShard) -> Iterator[tuple[str, Tensor]]:
-        adapter = self._spec.resolved_adapter
+        adapter = self._resolved.adapter
         always_saved = (LOSS, *(f"{module}." for module in (adapter.saved if adapter else ())))
         for built in shard.layers.values():
             for name, value in built.module.state_dict(keep_vars=True).items():

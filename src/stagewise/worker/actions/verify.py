@@ -37,7 +37,7 @@ def run(context: ActionContext) -> Outcome:
         kept.unlink()
     else:
         context.control.send(Phase("Taking them again with a plain loop, on the unsplit model and whole batches"))
-        other, reference = "plain PyTorch", train_plainly(spec, batches)
+        other, reference = "plain PyTorch", train_plainly(spec, engine.model, batches)
     comparison = Comparison(record, reference, in_16_bits=spec.trainer.precision != "fp32")
     context.control.send(Note(f"The largest differences from {other}:\n{comparison.describe()}"))
     if (first := comparison.first_that_differs) is None:

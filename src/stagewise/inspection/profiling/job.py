@@ -1,0 +1,99 @@
+"""Makes the `ModelProfile`, which is all that planning knows of the model."""
+
+import itertools
+
+import torch
+
+from stagewise.common.tree import describe, tensors_in
+from stagewise.config.actions import Scope
+from stagewise.config.checks import check_cuts
+from stagewise.config.schema import Spec
+from stagewise.data.loader import Batch
+from stagewise.data.microbatches import microbatch_sizes
+from stagewise.inspection.profiling.workload import add_head, packed_workload
+from stagewise.model.builder import ModelBuilder
+from stagewise.model.loss import Loss
+from stagewise.model.outline import outline_of
+from stagewise.model.profile import profile_model, profile_state
+from stagewise.model.sources import open_builder
+from stagewise.planning.costs import Labels, ModelProfile
+from stagewise.planning.microbatching import may_choose_for_speed
+from stagewise.planning.plan import Behaviour
+from stagewise.planning.sizing import held_as
+from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.training.datasets import Datasets
+from stagewise.training.optim.trials import check_optimizer
+
+_PROCESS_BYTES, _LIBRARY_BYTES = 330 << 20, 130 << 20  # of an idle worker, and of transformers and PEFT
+
+
+def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Batch, loss: Loss) -> ModelProfile:
+    """Profile the layers one at a time. This runs the user's code, so call it in a child process."""
+    sizes = microbatch_sizes(batch.samples, spec.trainer.microbatches)
+    builder = open_builder(model, spec.seed)
+    partition = spec.partition
+    check_cuts(partition, [layer.name for layer in builder.layers])
+    has_a_choice = not partition.cuts and 1 < partition.stage_count < len(builder.layers)
+    run = (
+        has_a_choice
+        or partition.measure
+        or model.packed
+        or may_choose_for_speed(spec)
+        or spec.action_traits.verifies
+        or spec.action_traits.scope is Scope.PLAN
+        or spec.topology.traits.crosses_internet
+    )
+    input, target = batch.select(range(sizes[0]))
+    load = packed_workload(spec, datasets) if model.packed else None
+    layers, values = profile_model(builder, load.typical if load else input, run, spec.action_traits.plans_for_training)
+    if load:
+        add_head(layers[-1], builder, load)
+    of_the_loss = profile_state(builder, loss.layer)
+    trains = spec.action_traits.plans_for_training
+    trained = _in_the_models_order(builder, [name for layer in (*layers, of_the_loss) for name in layer.trainable])
+    copies = check_optimizer(spec, list(trained)) if trains else 0.0
+    labels = Labels(
+        shapes=describe(batch.target),
+        size=sum(part.nbytes for part in tensors_in(batch.target)),
+        repeat_the_input=_labels_repeat_the_input(batch),
+        outline=None if loss.needs_whole_batch or load or not (trains and spec.is_supervised) else outline_of(target),
+    )
+    profile = ModelProfile(
+        tuple(builder.layers),
+        tuple(layers),
+        values,
+        labels,
+        tuple(sizes),
+        copies,
+        loss.needs_whole_batch,
+        of_the_loss,
+        Behaviour(parameter_order=trained),
+        stored_bytes=model.stored_bytes,
+        process_bytes=_PROCESS_BYTES + _LIBRARY_BYTES * bool(model.name or model.adapter),
+        tokens=load.batch_tokens if load else batch.tokens if model.name else None,
+        longest_ratio=load.longest_ratio if load else 1.0,
+        cache_shape=load.cache_shape if load else (0, 0),
+        is_packed=model.packed,
+        has_adapter=bool(model.adapter),
+    )
+    return held_as(profile, model.frozen_dtype)
+
+
+def _in_the_models_order(builder: ModelBuilder, names: list[str]) -> tuple[str, ...]:
+    """Return the names as `parameters()` lists them. A traced module's layers are in the order of their calls."""
+    model = getattr(builder, "model", None)
+    place = {name: number for number, (name, _) in enumerate(model.named_parameters())} if model is not None else {}
+    return tuple(sorted(dict.fromkeys(names), key=lambda name: place.get(name, len(place))))
+
+
+def _labels_repeat_the_input(batch: Batch) -> bool:
+    """Tell whether most labels equal the input, as it is or shifted by one place."""
+    for source, target in itertools.product(tensors_in(batch.input), tensors_in(batch.target)):
+        if source.numel() != target.numel() or source.numel() < 2 * batch.samples or source.numel() % batch.samples:
+            continue
+        given, wanted = source.reshape(batch.samples, -1), target.reshape(batch.samples, -1)
+        counted = wanted != -100
+        for agreement in ((given == wanted)[counted], (given[:, 1:] == wanted[:, :-1])[counted[:, :-1]]):
+            if agreement.numel() and agreement.to(torch.float).mean() > 0.5:
+                return True
+    return False

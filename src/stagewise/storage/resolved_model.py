@@ -1,0 +1,77 @@
+"""What worker 0 finds out about the model that the config names, and the form in which runs store that."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from stagewise.config.schema import ModelSpec, Spec
+from stagewise.config.typed import convert, field_types
+from stagewise.storage.tensor_files import StoredTensor
+
+
+@dataclass(frozen=True)
+class ResolvedAdapter:
+    """A LoRA adapter as it fits one model, with modules under their full names."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    targets: tuple[str, ...]
+    trained: tuple[str, ...]  # modules that are trained whole
+    saved: tuple[str, ...]  # those, and the ones that training changes without gradients
+    transposed: tuple[str, ...]  # targets whose weight is inputs x outputs
+    pattern: Any  # what PEFT takes for just the targets: a list of names, or a regular expression
+    use_rslora: bool = False
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.use_rslora else self.rank)
+
+
+@dataclass(frozen=True)
+class PretrainedFiles:
+    """What a run takes from a pretrained model's folder. It is empty for other models, and on all workers but 0."""
+
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by the model's names
+    copies: list[str] = field(default_factory=list)  # files that go into weights/ as they are, as the tokenizer's
+    texts: dict[str, str] = field(default_factory=dict)  # and those that are written anew, by name
+    name: str | None = None  # on the hub, or the folder's whole path
+    new: list[str] = field(default_factory=list)  # parameters that it has no values for
+    has_other_config: bool = False  # than its folder, as with the data's classes
+    files_of_old_head: list[str] = field(default_factory=list)  # they hold a head of another size
+
+
+@dataclass(frozen=True)
+class ResolvedModel(ModelSpec):
+    """All that a worker needs to build the model and its loss. A pretrained model has become a `module` here."""
+
+    files: PretrainedFiles = PretrainedFiles()
+    stored_bytes: int = 4  # of an entry in the files that the weights come from
+    adapter: ResolvedAdapter | None = None
+    packed: bool = False  # see huggingface/packed.py
+    draws_random: bool = True  # false only where the trial of packing has shown that it does not
+    tracing: dict[str, Any] | None = None  # the trace of `module`, if it is cut
+    notes: tuple[str, ...] = ()  # for the user
+
+    @classmethod
+    def from_stored(cls, description: Mapping[str, Any]) -> "ResolvedModel":
+        """Return the model of a checkpoint's manifest or a stagewise.json. It has no files, and is whole and padded."""
+        keys = {key: value for key, value in description["model"].items() if key in field_types(ModelSpec)}
+        return dataclasses.replace(convert(cls, keys, "model"), adapter=stored_adapter(description))
+
+    def to_stored(self) -> dict[str, Any]:
+        keys = {key: getattr(self, key) for key in field_types(ModelSpec)}
+        return keys | {"resolved_adapter": self.adapter and dataclasses.asdict(self.adapter)}
+
+    def takes_turns(self, spec: Spec) -> bool:
+        """Tell whether one CPU's workers generate in turns. A token reads all weights, however few prompts share it."""
+        return self.packed and spec.action_traits.generates and spec.topology.traits.one_host
+
+    def stored_name(self, name: str) -> str:
+        """Return a tensor's name in files, which is the one from before PEFT moved its layer into `base_layer`."""
+        return name.replace(".base_layer.", ".") if self.adapter else name
+
+
+def stored_adapter(description: Mapping[str, Any]) -> ResolvedAdapter | None:
+    return convert(ResolvedAdapter | None, description.get("model", {}).get("resolved_adapter"), "the stored adapter")
