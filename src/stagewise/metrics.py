@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from stagewise.common.tree import describe
+from stagewise.data.flat import IGNORED
 from stagewise.errors import StagewiseError
-
-_IGNORED = -100
 
 
 class _Fitted(ABC):
@@ -53,7 +52,7 @@ class _OfClasses(_Fitted):
         )
 
     def _make(self, torchmetrics: Any, width: int) -> Any:
-        return getattr(torchmetrics.classification, self._name)(width, average="macro", ignore_index=_IGNORED)
+        return getattr(torchmetrics.classification, self._name)(width, average="macro", ignore_index=IGNORED)
 
 
 class F1(_OfClasses):
@@ -90,7 +89,7 @@ class Perplexity(_OfClasses):
         return probabilities.log()[None], target[None].long()
 
     def _make(self, torchmetrics: Any, width: int) -> Any:
-        return torchmetrics.text.Perplexity(ignore_index=_IGNORED)
+        return torchmetrics.text.Perplexity(ignore_index=IGNORED)
 
 
 class _OfNumbers(_Fitted):

@@ -33,6 +33,12 @@ def _seed_all(seed: int, device: torch.device | None) -> None:
         (getattr(module, "manual_seed_all", None) or module.manual_seed)(seed)
 
 
+def python_random_state() -> tuple[Any, bytes, Any]:
+    """Return Python's random state, the keys of numpy's and the rest of that, in a form that == compares."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
 def generator_states(device: torch.device) -> dict[str, Any]:
     """Return the random states of Python, numpy, the CPU and the device. An unused one needs only the seed.
 
@@ -44,12 +50,11 @@ def generator_states(device: torch.device) -> dict[str, Any]:
         states["cpu"] = _as_text(state.numpy())
     if device.type not in ("cpu", "meta") and hasattr(torch.get_device_module(device), "get_rng_state"):
         states[device.type] = _as_text(torch.get_device_module(device).get_rng_state(device).numpy())
-    if (python := random.getstate()) != random.Random(seed).getstate():
+    python, raw_keys, rest = python_random_state()
+    if python != random.Random(seed).getstate():
         states["python"] = [_as_text(np.array(python[1], np.uint32)), python[2]]
-    numpy_state: Any = np.random.get_state()
-    _, keys, *rest = numpy_state
-    if keys[0] != seed:
-        states["numpy"] = [_as_text(np.asarray(keys)), *rest]
+    if (keys := np.frombuffer(raw_keys, np.uint32))[0] != seed:
+        states["numpy"] = [_as_text(keys), *rest]
     return states
 
 

@@ -9,12 +9,19 @@ A layout mirrors a value. Its nodes are lists that JSON can hold; None stands fo
     ["sum"], ["mean", COUNTER]         in a model's output: a sum or a mean over samples; see counters.py
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-Layout = list[Any] | None
+from stagewise.planning.plan import LayoutNode
+
+Layout = LayoutNode | None
+
+
+def with_fields(parts: Iterable[tuple[Any, Layout]]) -> LayoutNode:
+    """Return the layout of a tuple, a list or a dict, given each key with the layout of its part."""
+    return ["fields", [[key, part] for key, part in parts]]
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
@@ -38,20 +45,17 @@ def _compare(of_two: Any, of_three: Any) -> Layout:
         grown = [axis for axis in range(of_two.dim()) if of_two.shape[axis] != of_three.shape[axis]]
         if not grown:
             return ["same"]
-        return (
-            ["axis", grown[0], 1]
-            if len(grown) == 1 and (of_two.shape[grown[0]], of_three.shape[grown[0]]) == (2, 3)
-            else None
-        )
+        holds_samples = len(grown) == 1 and (of_two.shape[grown[0]], of_three.shape[grown[0]]) == (2, 3)
+        return ["axis", grown[0], 1] if holds_samples else None
     two, three = parts_of(of_two), parts_of(of_three)
     if two is None or three is None:
         return None
     if two.keys() == three.keys():
-        return ["fields", [[key, _compare(two[key], three[key])] for key in two]]
+        return with_fields((key, _compare(two[key], three[key])) for key in two)
     return ["items"] if (len(two), len(three)) == (2, 3) else None
 
 
-def nodes_of(layout: Layout) -> Iterator[list[Any]]:
+def nodes_of(layout: Layout) -> Iterator[LayoutNode]:
     if layout and layout[0] == "fields":
         for _, part in layout[1]:
             yield from nodes_of(part)
@@ -65,10 +69,7 @@ def along_axis(value: Any, axis: int, found: Layout, override: bool) -> Layout:
         return ["axis", axis, 1] if value.dim() > axis and (override or not found) else found
     if (parts := parts_of(value)) is None or found == ["items"]:
         return found
-    return [
-        "fields",
-        [[key, along_axis(part, axis, layout_of_part(found, key), override)] for key, part in parts.items()],
-    ]
+    return with_fields((key, along_axis(parts[key], axis, layout_of_part(found, key), override)) for key in parts)
 
 
 def count_samples(value: Any, layout: Layout) -> int | None:

@@ -25,7 +25,7 @@ from stagewise.config.instantiate import instantiate, instantiate_callable
 from stagewise.config.schema import DataSpec
 from stagewise.config.typed import show
 from stagewise.data.flat import collate_flat, split_flat
-from stagewise.data.layout import Layout, along_axis, count_samples, find_layout, layout_of_part
+from stagewise.data.layout import Layout, along_axis, count_samples, find_layout, layout_of_part, with_fields
 from stagewise.data.microbatches import Microbatches, microbatch_sizes, select, split
 from stagewise.data.prompts import Prompts
 from stagewise.data.sampler import sampled_order
@@ -49,11 +49,8 @@ class Batch:
     drawn: int  # items taken from the dataset; a collate function may make more or fewer samples of them
 
     def select(self, chosen: Sequence[int]) -> tuple[Any, Any]:
-        input, target = (
-            select(part, self.samples, chosen, layout_of_part(self.layout, side))
-            for side, part in enumerate((self.input, self.target))
-        )
-        return input, target
+        input = select(self.input, self.samples, chosen, layout_of_part(self.layout, 0))
+        return input, select(self.target, self.samples, chosen, layout_of_part(self.layout, 1))
 
     def divide(self, count: int, smallest: int = 1) -> Microbatches:
         sizes = microbatch_sizes(self.samples, count, smallest)
@@ -81,10 +78,10 @@ class Loader:
     ) -> None:
         self.key = f"data.{split}"
         self.needs_targets = True
-        self._spec, self._seed = spec, seed
+        self._spec, self._seed, self._node = spec, seed, getattr(spec, split)
         self._shuffle = spec.shuffle and split == "train"
         reseed(seed, self.key)
-        self.dataset = instantiate(getattr(spec, split), self.key, fitted=fitted, processor=processor)
+        self.dataset = instantiate(self._node, self.key, fitted=fitted, processor=processor)
         self._collate = _Collate(
             instantiate_callable(spec.collate, "data.collate", processor=processor)
             if spec.collate
@@ -126,7 +123,7 @@ class Loader:
             return self.dataset.name
         if self.source:
             return shown_path(Path(self.source.path))
-        node = getattr(self._spec, self.key.removeprefix("data."))
+        node = self._node
         arguments = [*map(show, node.get("_args_", ())), *(f"{k}={show(v)}" for k, v in node.items() if k[:1] != "_")]
         return f"{node['_target_']}({', '.join(arguments)})"
 
@@ -138,8 +135,7 @@ class Loader:
 
     def collated(self, indices: Array) -> Any:
         """Return these samples as one batch, always under the same seed."""
-        fetcher = _Fetcher(self.dataset, self._collate, indices, len(indices), ("fingerprint",))
-        return fetcher[0].batch
+        return _Fetcher(self.dataset, self._collate, indices, len(indices), ("fingerprint",))[0].batch
 
     def whole(self) -> Iterator[Batch]:
         """Return batches of all samples, whatever a sampler would choose."""
@@ -163,8 +159,7 @@ class Loader:
         return batch
 
     def empty(self) -> StagewiseError:
-        target = getattr(self._spec, self.key.removeprefix("data."))["_target_"]
-        return StagewiseError(f"{self.key} ({target}) is empty. Check its path and arguments.")
+        return StagewiseError(f"{self.key} ({self._node['_target_']}) is empty. Check its path and arguments.")
 
     def batches(self, epoch: int = 0, offset: int = 0) -> Iterator[Batch]:
         """Return the epoch's batches, after its first `offset` items."""
@@ -225,11 +220,9 @@ class Loader:
         input, target = self._as_pair(collated)
         layout = self._layout
         if axis := self._spec.batch_axis:
-            sides = enumerate((input, target))
-            layout = [
-                "fields",
-                [[side, along_axis(part, axis, layout_of_part(layout, side), not side)] for side, part in sides],
-            ]
+            of_input = along_axis(input, axis, layout_of_part(layout, 0), override=True)
+            of_target = along_axis(target, axis, layout_of_part(layout, 1), override=False)
+            layout = with_fields(enumerate((of_input, of_target)))
         lengths = [len(tensor) for tensor in tensors_in(input) if tensor.dim()]
         samples = count_samples((input, target), layout) or (drawn if drawn in lengths or not lengths else lengths[0])
         return Batch(input, target, samples, layout, isinstance(collated, Mapping), drawn)

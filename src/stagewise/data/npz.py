@@ -12,13 +12,13 @@ from torch import Tensor
 from stagewise.config.typed import convert
 from stagewise.data.files.holdout import Holdout
 from stagewise.data.files.npz_archive import mapped_array, members_of, pieces
+from stagewise.data.flat import IGNORED
 from stagewise.data.samples import Array, Samples, TargetKind, class_columns, natural_order, own_fitted
 from stagewise.data.source import checksum
 from stagewise.errors import StagewiseError, listing
 
 _SUFFIXES = {"train": ("", "_train"), "val": ("_val", "_valid", "_test"), "predict": ("", "_test", "_val", "_train")}
 _MOST_CLASSES = 1_000_000
-_IGNORED = -100
 
 
 def npz(
@@ -126,10 +126,10 @@ def _checked_targets(file: Path, y: Array, learned: Mapping[str, Any]) -> Array:
         raise StagewiseError(f"{file}: the target holds strings, which cannot be amounts. Set data.task=class.")
     for start, piece in pieces(y) if learned.get("task") == "class" else ():
         whole = piece.astype(np.int64)
-        if len(bad := np.argwhere(((whole < 0) & (whole != _IGNORED)) | (whole >= learned["outputs"]))):
+        if len(bad := np.argwhere(((whole < 0) & (whole != IGNORED)) | (whole >= learned["outputs"]))):
             raise StagewiseError(
                 f"{file}, sample {start + bad[0][0]}: the target holds {whole[tuple(bad[0])]}. Class indices go from "
-                f"0 to {learned['outputs'] - 1}, and {_IGNORED} marks a place to ignore."
+                f"0 to {learned['outputs'] - 1}, and {IGNORED} marks a place to ignore."
             )
     return y
 

@@ -20,18 +20,18 @@ class Exchange:
         self.seconds_waited = 0.0
         self.chores: list[Callable[[], bool]] = []  # each does a little, or returns False if it has nothing to do
         self._control = control
-        self._own: dict[str, Any] = {}
+        self._sent_to_self: dict[str, Any] = {}
 
     def send(self, peer: int, key: str, value: Any, lossy: bool = False) -> None:
         if peer == self.rank:
-            self._own[key] = value
+            self._sent_to_self[key] = value
         else:
             self.timeline.sending(peer, key)
             self.link.send(peer, key, value, lossy)
 
     def receive(self, peer: int, key: str) -> Any:
         if peer == self.rank:
-            return self._own.pop(key)
+            return self._sent_to_self.pop(key)
         link = self.link
         while not (ready := link.ready(peer, key)) and any(chore() for chore in self.chores):
             pass

@@ -113,10 +113,8 @@ class Executor:
 
     def _backward(self, stage: Stage, microbatch: int) -> None:
         entries, exits = self._open.pop((stage.index, microbatch))
-        scoring, is_last_microbatch = (
-            self._work.scoring if stage.is_last else None,
-            microbatch == self._work.microbatches[-1],
-        )
+        scoring = self._work.scoring if stage.is_last else None
+        is_last_microbatch = microbatch == self._work.microbatches[-1]
         arrived = [self._receive(edge.target, edge, microbatch, "<") for edge in stage.outgoing]
         self._timeline.enter(BACKWARD, stage.index, microbatch)
         roots: list[Any] = list(scoring.roots(microbatch)) if scoring else []

@@ -74,8 +74,8 @@ class Pipeline:
         basics = loss, command, combining, scale, self._seed_words(command)
         if combining.reduction or not loss.needs_whole_batch:
             return Scoring(*basics)
-        shares = dict(zip(self.plan.counterparts(self.rank), self.plan.shares(len(command.sizes)), strict=True))
-        return WholeBatchScoring(*basics, exchange=self.exchange, shares=shares)
+        by_rank = dict(zip(self.plan.counterparts(self.rank), self.plan.shares(len(command.sizes)), strict=True))
+        return WholeBatchScoring(*basics, exchange=self.exchange, by_rank=by_rank)
 
     def find_gradients(self, command: Command, scoring: Scoring | None) -> tuple[dict[str, float], list[str]]:
         """Run the forward and backward passes. Return the loss's terms, and the layers that may have made a NaN."""
@@ -119,14 +119,14 @@ class Pipeline:
         if (training := kind != FORWARD) != self._training:
             self.shard.train(training)
             self._training = training
-        share = self.share(command)
-        work = Work(command.label, self._seed_words(command), share, command.inputs, scoring, keeps_outputs, self.ties)
+        chosen = self.share(command)
+        work = Work(command.label, self._seed_words(command), chosen, command.inputs, scoring, keeps_outputs, self.ties)
         # Sums that left in mid-step would have no fixed place among the transfers.
         is_ordered, plan = self.exchange.link.is_ordered, self.plan
         executor = Executor(self._stages, self._ranks, self.exchange, None if is_ordered else self._reducer, work)
-        if not share:  # a short last batch may leave a replica none
+        if not chosen:  # a short last batch may leave a replica none
             return executor, ()
-        passes = schedule(kind, plan.stage_workers, len(share), plan.in_flight)
+        passes = schedule(kind, plan.stage_workers, len(chosen), plan.in_flight)
         ordered = with_transfers(passes, plan.stage_workers, plan.edges) if is_ordered else passes
         return executor, ordered[self._position]
 

@@ -10,29 +10,31 @@ from torch.utils.checkpoint import checkpoint
 from stagewise._compat.modules import buffers_of
 from stagewise.common.tree import map_tensors
 
+Entry = tuple[dict[str, Any], str, Any]  # a module's table, a name in it, and the value before the first pass
+
 
 def call_recomputing(run: Callable[[Sequence[Any]], Any], module: nn.Module, inputs: Sequence[Any]) -> Any:
     """Call `run` under activation checkpointing. It must reseed, so that both passes draw the same numbers."""
     # Copies, since the layer may change its inputs and its buffers in place.
     kept = map_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), inputs)
-    buffers = [(owner, name, buffer.clone()) for owner, name, buffer in _buffers(module)]
+    buffers = _buffers(module)
     attributes, first = _attributes(module), [inputs]
 
     def once_or_again() -> Any:
         if first:
             return run(first.pop())
-        with _swapped(buffers), _rewound(attributes):
+        with _rewound([*((table, name, buffer.clone()) for table, name, buffer in buffers), *attributes]):
             return run(map_tensors(Tensor.clone, kept))
 
     return checkpoint(once_or_again, use_reentrant=False, preserve_rng_state=False)
 
 
-def _buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    for owner in module.modules():
-        yield from ((owner, name, buffer) for name, buffer in buffers_of(owner).items() if buffer is not None)
+def _buffers(module: nn.Module) -> list[Entry]:
+    tables = map(buffers_of, module.modules())
+    return [(table, name, buffer.clone()) for table in tables for name, buffer in table.items() if buffer is not None]
 
 
-def _attributes(module: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+def _attributes(module: nn.Module) -> list[Entry]:
     """Return the numbers, lists and plain tensors that a forward pass may change, such as a count of calls."""
     return [
         (vars(owner), name, value.copy() if type(value) is list else value)
@@ -43,25 +45,13 @@ def _attributes(module: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
 
 
 @contextlib.contextmanager
-def _rewound(attributes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    real = [table.get(name) for table, name, _ in attributes]
-    for table, name, earlier in attributes:
+def _rewound(entries: list[Entry]) -> Iterator[None]:
+    """Give the second pass the values that the first saw, and drop its updates, as of BatchNorm's statistics."""
+    real = [(table, name, table.get(name)) for table, name, _ in entries]
+    for table, name, earlier in entries:
         table[name] = earlier
     try:
         yield
     finally:
-        for (table, name, _), value in zip(attributes, real, strict=True):
+        for table, name, value in real:
             table[name] = value
-
-
-@contextlib.contextmanager
-def _swapped(buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    """Give the second pass the buffers that the first saw, and drop its updates, as of BatchNorm's statistics."""
-    real = [buffers_of(owner)[name] for owner, name, _ in buffers]
-    for owner, name, earlier in buffers:
-        buffers_of(owner)[name] = earlier.clone()
-    try:
-        yield
-    finally:
-        for (owner, name, _), buffer in zip(buffers, real, strict=True):
-            buffers_of(owner)[name] = buffer

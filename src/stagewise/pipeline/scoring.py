@@ -73,45 +73,45 @@ class Scoring:
             reseed(*self._seed_words, microbatch, LOSS, device=self._loss.device)
 
     def _record(self, terms: Terms, output: Any, target: Any) -> Roots:
-        share = terms["loss"]
+        loss = terms["loss"]
         for name, value in terms.items():
-            self._terms[name].append(value.detach().to(share.device, torch.promote_types(value.dtype, torch.float32)))
+            self._terms[name].append(value.detach().to(loss.device, torch.promote_types(value.dtype, torch.float32)))
         if self._scale is None:
             self._counts.append(self._loss.accuracy(output, target))
-        if not share.requires_grad:
+        if not loss.requires_grad:
             return []
-        return [(share if self._scale in (None, 1) else share.float() * self._scale, None)]
+        return [(loss if self._scale in (None, 1) else loss.float() * self._scale, None)]
 
 
 class WholeBatchScoring(Scoring):
     """Computes any other loss: replica 0 gathers all outputs, calls it once, and hands the gradients back."""
 
-    def __init__(self, *basics: Any, exchange: Exchange, shares: dict[int, range]) -> None:
-        """`shares` gives the micro-batches of each replica, by the rank of its last stage."""
+    def __init__(self, *basics: Any, exchange: Exchange, by_rank: dict[int, range]) -> None:
+        """`by_rank` gives the micro-batches of each replica, by the rank of its last stage."""
         super().__init__(*basics)
-        self._exchange, self._key, self._shares_by_rank = exchange, f"{self._command.label}/whole", shares
+        self._exchange, self._key, self._by_rank = exchange, f"{self._command.label}/whole", by_rank
         self._outputs: list[Any] = []
 
     def _weigh(self) -> float:
         return float(sum(self._command.sizes))
 
     def add(self, microbatch: int, output: Any) -> None:
-        exchange, scorer = self._exchange, min(self._shares_by_rank)
-        share = self._shares_by_rank[exchange.rank]
+        exchange, scorer = self._exchange, min(self._by_rank)
+        microbatches = self._by_rank[exchange.rank]
         self._outputs.append(output)
-        if microbatch != share[-1]:
+        if microbatch != microbatches[-1]:
             return
         outputs, self._outputs = self._outputs, []
         exchange.send(scorer, self._key, outputs)
         if exchange.rank == scorer:
             self._score()
         if self._scale is not None:
-            answers = zip(share, outputs, exchange.receive(scorer, self._key), strict=True)
+            answers = zip(microbatches, outputs, exchange.receive(scorer, self._key), strict=True)
             self._roots = {number: StageOutput(output).roots(gradients) for number, output, gradients in answers}
 
     def _score(self) -> None:
         exchange, device = self._exchange, self._loss.device
-        ranks = [rank for rank, share in self._shares_by_rank.items() if share]
+        ranks = [rank for rank, microbatches in self._by_rank.items() if microbatches]
         entries = [[StageInput(output, device) for output in exchange.receive(rank, self._key)] for rank in ranks]
         pieces = [entry.take() for of_replica in entries for entry in of_replica]
         output = join(pieces, self._command.counts, self._combining.layout)

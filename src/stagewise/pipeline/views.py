@@ -34,15 +34,15 @@ def split_views(values: list[Any], keeps_views: bool) -> Any:
 def restore_views(sent: Any) -> list[Any]:
     if isinstance(sent, list):
         return sent
-    tensors, own_memory = [], dict[int, Tensor]()
+    tensors, copies = [], dict[int, Tensor]()
     for number, kind, *recipe in sent["recipes"]:
         source = sent["tensors"][number]
         if kind == "axes":
             tensors.append(source if recipe == sorted(recipe) else source.permute(recipe))
             continue
-        if number not in own_memory:
-            own_memory[number] = source.clone(memory_format=torch.contiguous_format)
-        base = own_memory[number] if recipe[3] else own_memory[number].detach()
+        if number not in copies:
+            copies[number] = source.clone(memory_format=torch.contiguous_format)
+        base = copies[number] if recipe[3] else copies[number].detach()
         tensors.append(base.as_strided(*recipe[:3]))
     return unflatten(sent["skeleton"], tensors)
 

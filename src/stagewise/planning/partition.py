@@ -25,15 +25,15 @@ def balance(costs: Sequence[float], workers: Sequence[int], slowness: Sequence[f
         low, high = (low, middle) if 0 in _starts(totals, weights, middle)[0] else (middle, high)
     starts = _starts(totals, weights, high)
     # A layer that outweighs a whole stage must not raise the others' share, which would leave the last of them nothing.
-    shares = [0.0, *itertools.accumulate(_capped(costs, len(workers)))]
+    capped = [0.0, *itertools.accumulate(_capped(costs, len(workers)))]
     cuts = [0]
     for stage in range(1, len(workers)):
         done, weight = totals[cuts[-1]], weights[stage - 1]
-        fair = shares[cuts[-1]] + (shares[-1] - shares[cuts[-1]]) / weight / sum(
+        fair = capped[cuts[-1]] + (capped[-1] - capped[cuts[-1]]) / weight / sum(
             1 / later for later in weights[stage - 1 :]
         )
         fitting = [start for start in starts[stage] if start > cuts[-1] and (totals[start] - done) * weight <= high]
-        cuts.append(min((abs(shares[start] - fair), start) for start in fitting)[1])
+        cuts.append(min((abs(capped[start] - fair), start) for start in fitting)[1])
     return cuts[1:]
 
 

@@ -10,6 +10,7 @@ from stagewise.config.schema import Placement
 RANDOM_STATE = "#random"  # ends the name of a value that is the random generator's state
 # What one instance of the optimizer is given: a worker's parameters, a single parameter, or all of the model's.
 OptimizerScope = Literal["worker", "parameter", "model"]
+LayoutNode = list[Any]  # says where a value keeps its samples; see data/layout.py
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Tie:
 class Combining:
     """How the micro-batches of one mode, training or evaluation, make up their batch. None stands for unknown."""
 
-    layout: Any = None  # of the model's output; see data/layout.py
+    layout: LayoutNode | None = None  # of the model's output
     reduction: str | None = None  # mean or sum, where probing has shown that of the loss
     counter: str | None = None  # what that mean divides by; see data/counters.py
     counters: tuple[str, ...] = ()  # all that the layout and the loss need

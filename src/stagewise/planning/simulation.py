@@ -23,6 +23,10 @@ class Times:
     weights: float = 0.0  # the part of the backward pass that can be put off
     update: float = 0.0
 
+    @property
+    def per_microbatch(self) -> float:
+        return self.forward + self.backward + self.weights
+
     def __add__(self, other: "Times") -> "Times":
         return Times(*(left + right for left, right in zip(vars(self).values(), vars(other).values(), strict=True)))
 

@@ -51,13 +51,8 @@ def overlaid_losses(digests: Sequence[Digest]) -> str:
         if points := digest.loss.points:
             steps, means, _, _ = zip(*points, strict=True)
             width = 1 + min(4, len(digests)) * (1 - (number + 1) / len(digests))
-            axes.plot(
-                steps,
-                means,
-                color=SERIES[number % len(SERIES)],
-                linewidth=width,
-                marker="o" if len(points) == 1 else None,
-            )
+            marker = "o" if len(points) == 1 else None
+            axes.plot(steps, means, color=SERIES[number % len(SERIES)], linewidth=width, marker=marker)
     return _svg(axes, "losses")
 
 

@@ -32,7 +32,7 @@ def describe_plan(planner: Planner, plan: Plan, machines: MachineCosts, basis: s
     for stage, memory, times in zip(
         plan.stages, planner.memory(plan), planner.stage_times(plan, machines), strict=True
     ):
-        seconds = (times.forward + times.backward + times.weights) * count + times.update
+        seconds = times.per_microbatch * count + times.update
         sent = sum(flow.forward_bytes for flow in traffic if flow.source == stage.index) * count
         cells = [
             f"{planner.profile.parameters_in(stage.layers):,}",
@@ -43,24 +43,20 @@ def describe_plan(planner: Planner, plan: Plan, machines: MachineCosts, basis: s
         rows.append([stage.index, stage.worker, stage.layer_range, *cells])
     forecast = planner.forecast(plan, machines)
     in_replicas = f" in each of {plan.replicas} replicas" * (plan.replicas > 1)
-    return "\n".join(
-        [
-            table(("stage", "worker", "layers", "parameters", "memory", "time a step", "sends a step"), rows),
-            f"\nMemory by worker: {', '.join(map(in_bytes, planner.worker_memory(plan)))}"
-            + f" (with {in_bytes(planner.process_bytes)} each for Python and its libraries)"
-            * bool(planner.process_bytes),
-            f"\n{plan.schedule}, {count} micro-batches{in_replicas} "
-            "(F forward, B backward, W weights; odd ones in lower case):",
-            _picture(forecast),
-            f"\nPredicted: {prediction(planner, forecast)} ({basis}).",
-            *(
-                [f"In all: {in_time(total_steps * forecast.step_seconds)} for {total_steps:,} steps."]
-                if total_steps
-                else []
-            ),
-            textwrap.fill(f"The model can be cut before: {', '.join(names[1:])}", 120, break_long_words=False),
-        ]
-    )
+    process = f" (with {in_bytes(planner.process_bytes)} each for Python and its libraries)"
+    lines = [
+        table(("stage", "worker", "layers", "parameters", "memory", "time a step", "sends a step"), rows),
+        f"\nMemory by worker: {', '.join(map(in_bytes, planner.worker_memory(plan)))}"
+        + (process if planner.process_bytes else ""),
+        f"\n{plan.schedule}, {count} micro-batches{in_replicas} "
+        "(F forward, B backward, W weights; odd ones in lower case):",
+        _picture(forecast),
+        f"\nPredicted: {prediction(planner, forecast)} ({basis}).",
+    ]
+    if total_steps:
+        lines.append(f"In all: {in_time(total_steps * forecast.step_seconds)} for {total_steps:,} steps.")
+    lines.append(textwrap.fill(f"The model can be cut before: {', '.join(names[1:])}", 120, break_long_words=False))
+    return "\n".join(lines)
 
 
 def _picture(forecast: Forecast) -> str:

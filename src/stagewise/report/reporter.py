@@ -55,11 +55,13 @@ class Reporter:
                 assert isinstance(started, events.RunStarted)
                 self._run = RunReport(started.run_dir, started.spec, started.command)
                 for held_event in later:
-                    self._record(self._run, held_event)
+                    self._run.record(held_event)
             case events.RunEnded(result) if self._held:
                 self.result = result
                 if result.error:
                     terminal.complain(result.error)
+            case events.RunEnded(result, resume_command, outputs) if self._run:
+                self.result = self._run.finish(result, resume_command, outputs)
             case events.Restarting(_, text) | events.ModelRecut(text):
                 self._warn(text)
                 self._keep(event)
@@ -68,44 +70,9 @@ class Reporter:
 
     def _keep(self, event: events.Event | protocol.Report | protocol.Output) -> None:
         if self._run:
-            self._record(self._run, event)
+            self._run.record(event)
         elif self._held:
             self._held.append(event)
-
-    def _record(self, run: RunReport, event: events.Event | protocol.Report | protocol.Output) -> None:
-        match event:
-            case protocol.StepDone(record):
-                run.step(record)
-            case protocol.Evaluated(record):
-                run.evaluation(record)
-            case protocol.Traced(step, timeline, figures):
-                run.traced(event.rank or 0, step, timeline, figures)
-            case protocol.Output(output):
-                run.worker_output(event.rank or 0, output)
-            case protocol.Caveat(text):
-                run.caveats.append(text)
-            case events.Detail(text):
-                run.log(text)
-            case events.WorkersPlaced(planner, plan, workers):
-                run.planned(planner, plan, workers)
-            case events.AttemptBegan(step, evaluated):
-                run.metrics.rewind(step, evaluated)
-            case events.WorkersConnected(workers):
-                run.workers_joined(workers)
-            case events.TrainingBegan(total_steps):
-                run.training_began(total_steps)
-            case events.CheckpointComing():
-                run.metrics.sync()
-            case events.Restarting(cause):
-                run.restarting(cause)
-            case events.ModelRecut(text):
-                run.recut(text)
-            case events.LinkReturned(link, seconds):
-                run.link_returned(link, seconds)
-            case events.WorkersDone(figures):
-                run.figures.update(figures)
-            case events.RunEnded(result, resume_command, outputs):
-                self.result = run.finish(result, resume_command, outputs)
 
     def _note(self, text: str) -> None:
         terminal.say(text)

@@ -10,8 +10,7 @@ from typing import Any
 
 from stagewise.config.schema import Spec
 from stagewise.errors import counted, shown_path
-from stagewise.planning.plan import Plan
-from stagewise.planning.planner import Planner
+from stagewise.messages import events, protocol
 from stagewise.report import terminal
 from stagewise.report.layout import Layout
 from stagewise.report.metrics import Digest, MetricsFile, further_numbers
@@ -46,63 +45,67 @@ class RunReport:
         self._training_since: float | None = None
         self._progress: terminal.ProgressView | None = None
 
+    def record(self, event: events.Event | protocol.Report | protocol.Output) -> None:
+        page = self._page
+        match event:
+            case protocol.StepDone(record):
+                self._step(record)
+            case protocol.Evaluated(record):
+                self._evaluation(record)
+            case protocol.Traced(step, timeline, figures):
+                self._traced.add(event.rank or 0, step, timeline)
+                self.figures[event.rank or 0] = figures
+            case protocol.Output(output):
+                self._append(f"worker-{event.rank or 0}.log", output)
+            case protocol.Caveat(text):
+                self.caveats.append(text)
+            case events.Detail(text):
+                self.log(text)
+            case events.WorkersPlaced(planner, plan, workers):
+                page.spec, page.layout = planner.spec, page.layout or Layout(planner, plan, workers)
+            case events.AttemptBegan(step, evaluated):
+                self.metrics.rewind(step, evaluated)
+            case events.WorkersConnected(workers):
+                self._traced.expect(len(workers))
+                page.layout = page.layout and dataclasses.replace(page.layout, workers=workers)
+                write_json(self.run_dir / WORKERS, workers)
+            case events.TrainingBegan(total_steps):
+                self._training_since = self._training_since or time.monotonic()
+                self._progress = self._progress or terminal.ProgressView(total_steps)
+            case events.CheckpointComing():
+                self.metrics.sync()
+            case events.Restarting(cause):
+                page.restarts.append((self._last_step, cause))
+            case events.ModelRecut(text):  # what was measured of the old workers no longer holds
+                page.recuts.append((self._last_step, text, page.layout))
+                page.layout, self._traced = None, TracedSteps()
+                self.figures.clear()
+            case events.LinkReturned(link, seconds) if self._training_since:
+                self._outages.append(Outage(link, seconds, self._last_step))
+            case events.WorkersDone(figures):
+                self.figures.update(figures)
+
     def note(self, text: str) -> None:
         terminal.say(text)
         self.log(text)
-
-    def restarting(self, cause: str) -> None:
-        self._page.restarts.append((self._last_step, cause))
-
-    def recut(self, text: str) -> None:
-        """Record a new cut, and forget what was measured of the old workers."""
-        self._page.recuts.append((self._last_step, text, self._page.layout))
-        self._page.layout, self._traced = None, TracedSteps()
-        self.figures.clear()
-
-    def link_returned(self, link: str, seconds: float) -> None:
-        if self._training_since:
-            self._outages.append(Outage(link, seconds, self._last_step))
 
     def log(self, text: str) -> None:
         """Add a line to logs/run.log, without showing it."""
         self._append("run.log", f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="replace"))
 
-    def worker_output(self, rank: int, output: bytes) -> None:
-        self._append(f"worker-{rank}.log", output)
-
     def _append(self, name: str, content: bytes) -> None:
-        with (
-            contextlib.suppress(OSError),
-            (self._logs / name).open("ab") as stream,
-        ):  # a full disk is reported elsewhere
+        # A full disk is reported elsewhere.
+        with contextlib.suppress(OSError), (self._logs / name).open("ab") as stream:
             stream.write(content)
 
-    def planned(self, planner: Planner, plan: Plan, workers: list[dict[str, Any]]) -> None:
-        self._page.spec, self._page.layout = planner.spec, self._page.layout or Layout(planner, plan, workers)
-
-    def workers_joined(self, workers: list[dict[str, Any]]) -> None:
-        self._traced.expect(len(workers))
-        self._page.layout = self._page.layout and dataclasses.replace(self._page.layout, workers=workers)
-        write_json(self.run_dir / WORKERS, workers)
-
-    def training_began(self, total_steps: int | None) -> None:
-        self._training_since = self._training_since or time.monotonic()
-        self._progress = self._progress or terminal.ProgressView(total_steps)
-
-    def step(self, record: dict[str, Any]) -> None:
+    def _step(self, record: dict[str, Any]) -> None:
         self.metrics.add(record)
         self._last_step = record["step"]
         if self._progress:
-            self._progress.step(
-                record["step"],
-                record["loss"],
-                record["samples"],
-                record["seconds"],
-                _further(record),
-                record.get("tokens", 0),
-            )
+            further, tokens = _further(record), record.get("tokens", 0)
+            self._progress.step(record["step"], record["loss"], record["samples"], record["seconds"], further, tokens)
 
-    def evaluation(self, record: dict[str, Any]) -> None:
+    def _evaluation(self, record: dict[str, Any]) -> None:
         self.metrics.add(record)
         accuracy = f"  val_accuracy {record['val_accuracy']:.2%}" if "val_accuracy" in record else ""
         scores, scored = f"val_loss {record['val_loss']:.4f}{accuracy}{_further(record)}", record[SCORED]
@@ -110,10 +113,6 @@ class RunReport:
             self.note(f"{scores}\n  weights: {shown_weights(scored)}\n  data: {shown_data(scored)}")
         else:
             self.note(f"step {record['step']}  {scores}  on {shown_data(scored)}")
-
-    def traced(self, rank: int, step: int, timeline: dict[str, Any], figures: dict[str, Any]) -> None:
-        self._traced.add(rank, step, timeline)
-        self.figures[rank] = figures
 
     def finish(self, result: RunResult, resume_command: str | None, outputs: str | None = None) -> RunResult:
         if self._progress:

@@ -17,15 +17,11 @@ class Usage:
     def __init__(self, steps: list[TracedStep]) -> None:
         self.typical = sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
         self.period = statistics.median(step.seconds for step in steps)
-        self._steps = steps
+        self.steps = steps
         self._totals: list[defaultdict[Hashable, float]] = [defaultdict(float) for _ in steps]
         for step, totals in zip(steps, self._totals, strict=True):
             for what, seconds in _amounts(step):
                 totals[what] += seconds
-
-    @property
-    def steps(self) -> list[TracedStep]:
-        return self._steps
 
     def _median(self, *what: object) -> float:
         return statistics.median(totals.get(what, 0.0) for totals in self._totals)
@@ -50,7 +46,7 @@ class Usage:
     def is_latency(self, one: int, other: int) -> bool:
         """Return whether the link's usual message takes hardly longer than its quickest, and so never queues."""
         transits: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
-        for step in self._steps:
+        for step in self.steps:
             for sender, receiver, _, _, left, arrived in step.transfers():
                 transits[sender, receiver].append(arrived - left)
         both = [transits[ends] or [0.0] for ends in ((one, other), (other, one))]

@@ -30,7 +30,7 @@ class Datasets:
         only_plans = spec.action_traits.scope is Scope.PLAN
         key = f"data.{self._split}"
         self.processor = PretrainedSource(spec.model, source, key, only_plans) if spec.model.name else None
-        if fitted is None and self._split != "train" and spec.data.train and self._takes_fitted():
+        if fitted is None and self._split != "train" and spec.data.train and takes(source, key, "fitted"):
             self.fitted = getattr(self._open("train").dataset, "fitted", None)
         self.main = self._open(self._split)
         self.fitted = getattr(self.main.dataset, "fitted", self.fitted)
@@ -44,9 +44,6 @@ class Datasets:
     @property
     def warnings(self) -> list[str]:
         return self.main.dataset.warnings if isinstance(self.main.dataset, Samples) else []
-
-    def _takes_fitted(self) -> bool:
-        return takes(getattr(self._spec.data, self._split), f"data.{self._split}", "fitted")
 
     def _open(self, split: str) -> Loader:
         loader = Loader(self._spec.data, split, self._spec.seed, self.fitted, self.processor)

@@ -11,6 +11,7 @@ from stagewise.common.tracebacks import describe_exception
 from stagewise.common.tree import describe
 from stagewise.config.instantiate import instantiate
 from stagewise.config.schema import Node
+from stagewise.data.layout import parts_of
 from stagewise.errors import StagewiseError
 
 _MOST_VALUES = 1000
@@ -62,8 +63,8 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
         raise StagewiseError(f"it gives {value.numel():,} numbers, and the limit is {_MOST_VALUES:,}. Average them.")
     if isinstance(value, Tensor):
         value = value.item() if value.numel() == 1 else value.tolist()
-    if isinstance(value, Mapping | list | tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+    if (parts := parts_of(value)) is not None:
+        for key, part in parts.items():
             yield from _numbers(f"{name}_{key}", part)
     else:
         yield name, float(value)

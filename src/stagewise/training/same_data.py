@@ -86,15 +86,12 @@ def _how_to_start_anew(resume: str | None) -> str:
     if not resume:
         return "It has changed since the run began. Put it back, and resume the run."
     path = Path(resume).expanduser()
-    newest = [file.parent for file in sorted(path.glob(f"**/step-*[0-9]/{MANIFEST}")) if _is_own(file, path)]
+    steps = [file.parent for file in sorted(path.glob(f"**/step-*[0-9]/{MANIFEST}"))]
+    newest = [folder for folder in steps if folder.parent in (path, path / "checkpoints")]
     return (
         "To resume, give the same data. To start a new run from these weights, replace trainer.resume with "
         f"model.weights={shown_path(newest[-1].absolute()) if newest else resume}."
     )
-
-
-def _is_own(manifest: Path, run: Path) -> bool:
-    return manifest.parent.parent in (run, run / "checkpoints")
 
 
 def _record(loader: Loader, batch: Batch, before: Record | None) -> Record:

@@ -28,9 +28,9 @@ class Trainer:
         self._step, self._loss, self._monitor = state.step, state.loss, Monitor(self._engine.spec, state)
         self._saved: tuple[int, float | None] | None = None
         self._data_error: Exception | None = None  # raised while reading ahead, and kept for later
-        own_bytes = sum(parameter.nbytes for parameter in self._engine.shard.trainable.values())
+        trained_bytes = sum(parameter.nbytes for parameter in self._engine.shard.trainable.values())
         # Until a checkpoint has been timed, assume that all workers are like this one, with two moments a weight.
-        self._pace = CheckpointPace(time.monotonic(), 3 * own_bytes * self._engine.plan.replica_size)
+        self._pace = CheckpointPace(time.monotonic(), 3 * trained_bytes * self._engine.plan.replica_size)
         context.callbacks.after_checkpoint = self._pace.completed
         self._engine.exchange.chores.append(self._read_ahead)
 

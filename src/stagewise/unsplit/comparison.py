@@ -25,33 +25,31 @@ class Difference:
 class Comparison:
     """The differences of each kind, with the tensors in the model's order."""
 
-    def __init__(self, ours: Record, theirs: Record, in_16_bits: bool) -> None:
-        self._ours, self._theirs, self._slack = ours, theirs, _IN_16_BITS if in_16_bits else 1
-        gap = ((ours[LOSSES] - theirs[LOSSES]).abs() / theirs[LOSSES].abs().clamp(min=1e-3)).nan_to_num(torch.inf)
+    def __init__(self, run: Record, reference: Record, in_16_bits: bool) -> None:
+        self._run, self._reference, self._slack = run, reference, _IN_16_BITS if in_16_bits else 1
+        gap = ((run[LOSSES] - reference[LOSSES]).abs() / reference[LOSSES].abs().clamp(min=1e-3)).nan_to_num(torch.inf)
         self.loss = Difference(
             f"step {int(gap.argmax()) + 1}", float(gap.max()), float(gap.max()) / _LOSS / self._slack
         )
         names = [
-            name.removeprefix(FINAL) for name in ours if name.startswith(FINAL) and name in theirs and len(ours[name])
+            name.removeprefix(FINAL) for name in run if name.startswith(FINAL) and name in reference and len(run[name])
         ]
         self._floor = _NOISE * max(
-            (float(values.norm()) for name, values in theirs.items() if name.startswith(GRADIENT)), default=0
+            (float(values.norm()) for name, values in reference.items() if name.startswith(GRADIENT)), default=0
         )
-        self.gradients = [self._gradient(name) for name in names if {GRADIENT + name} & {*ours, *theirs}]
+        self.gradients = [self._gradient(name) for name in names if {GRADIENT + name} & {*run, *reference}]
         self.weights = [self._weight(name) for name in names]
 
     def _gradient(self, name: str) -> Difference:
-        gradient, reference = (record.get(GRADIENT + name, torch.zeros(1)) for record in (self._ours, self._theirs))
-        size = _ratio((gradient - reference).norm(), reference.norm() + self._floor)
+        gradient, expected = (record.get(GRADIENT + name, torch.zeros(1)) for record in (self._run, self._reference))
+        size = _ratio((gradient - expected).norm(), expected.norm() + self._floor)
         return Difference(name, size, size / _GRADIENT / self._slack)
 
     def _weight(self, name: str) -> Difference:
-        final = self._theirs[FINAL + name]
-        gaps, movement = (
-            (self._ours[FINAL + name] - final).abs(),
-            (final - self._theirs[INITIAL + name]).square().mean().sqrt(),
-        )
-        is_noise = (gradient := self._theirs.get(GRADIENT + name)) is not None and gradient.norm() < self._floor
+        final = self._reference[FINAL + name]
+        gaps = (self._run[FINAL + name] - final).abs()
+        movement = (final - self._reference[INITIAL + name]).square().mean().sqrt()
+        is_noise = (gradient := self._reference.get(GRADIENT + name)) is not None and gradient.norm() < self._floor
         allowed = _MOVEMENT * self._slack * movement + 1e-6 * final.abs().max()
         return Difference(name, float(gaps.max()), 0.0 if is_noise else _ratio(gaps.quantile(0.6), allowed))
 

@@ -21,6 +21,7 @@ from stagewise.inspection.probe.trial import Three
 from stagewise.model.builder import CPU, BuiltLayer
 from stagewise.model.tracing.module_state import Snapshot, same_bytes
 from stagewise.pipeline.boundary import StageInput
+from stagewise.planning.plan import LayoutNode
 from stagewise.training.optim.hooks import hold_hooks
 
 FIRST, SECOND, WHOLE = range(3)
@@ -56,18 +57,14 @@ class LayerProbe:
     def probe(self, inputs: Three, counts: Counts, training: bool) -> LayerFindings:
         self._module.train(training)
         self._inputs, self._counts, layout_in = inputs, counts, relate(inputs, counts)
-        self._snapshot, self._values = (
-            Snapshot(self._module),
-            [param.data.clone() for param in self._stand_ins.parameters],
-        )
+        self._snapshot = Snapshot(self._module)
+        self._values = [param.data.clone() for param in self._stand_ins.parameters]
         versions = [(tensor, version_of(tensor)) for tensor in tensors_in(inputs[WHOLE])]
         before, (whole, into_whole) = state_of(self._module), self._run(WHOLE)
         state, touched = state_of(self._module), [value for value, version in versions if version_of(value) != version]
         moved = zip(self._stand_ins.parameters, self._values, strict=True)
-        changed, rewritten = (
-            [param for param, value in moved if not same_bytes(param, value)],
-            self._stand_ins.rewritten(),
-        )
+        changed = [param for param, value in moved if not same_bytes(param, value)]
+        rewritten = self._stand_ins.rewritten()
         self._restore()
         first, into_first = self._run(FIRST)
         halfway, (second, into_second) = state_of(self._module), self._run(SECOND)
@@ -224,7 +221,7 @@ class LayerProbe:
         tolerance = _GRADIENT_TOLERANCE * (10 if any(whole.element_size() < 4 for _, whole in pairs) else 1)
         return not any((pieces - whole).norm() > tolerance * whole.norm() + floor for pieces, whole in pairs)
 
-    def _objective(self, value: Any, relation: list[Any], which: int) -> list[Tensor]:
+    def _objective(self, value: Any, relation: LayoutNode, which: int) -> list[Tensor]:
         """Return scalars whose sum over the two pieces equals their sum for the whole."""
         tensors = [part.abs() if part.is_complex() else part for part in tensors_in(value) if part.requires_grad]
         if relation[0] in ("axis", "items"):

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stagewise._compat.dispatch import TorchDispatchMode, base_of, named_arguments
-from stagewise.common.seeding import reseed
+from stagewise.common.seeding import python_random_state, reseed
 from stagewise.common.tree import map_tensors, tensors_in
 from stagewise.data.counters import SAMPLES
-from stagewise.data.layout import nodes_of
+from stagewise.data.layout import Layout, nodes_of
 from stagewise.data.microbatches import join
 from stagewise.errors import StagewiseError
 from stagewise.inspection.probe.model import ModelFindings
@@ -19,7 +19,7 @@ from stagewise.inspection.probe.relations import is_alike, leaves, relate, settl
 from stagewise.inspection.probe.trial import Three, Trial
 from stagewise.model.loss import Loss, Terms
 from stagewise.model.no_randomness import NoRandomness
-from stagewise.model.tracing.module_state import BufferWatch, attributes, differing, python_random_state
+from stagewise.model.tracing.module_state import BufferWatch, attributes, differing
 
 _CROSS_ENTROPIES = ("nll_loss_forward", "nll_loss2d_forward")
 _LINEAR = {"add", "sub", "rsub", "neg", "sum", "mean", "clone", "detach", "_to_copy", "stack", "cat"}
@@ -90,7 +90,7 @@ class LossProbe:
                 return False
         return True
 
-    def reduction(self) -> list[Any] | None:
+    def reduction(self) -> Layout:
         """Return ["sum"] or ["mean", COUNTER] if the loss is that beyond doubt, or None if it needs whole batches."""
         trial, module = self._found.trial, self._loss.layer.module
         for part, relation in leaves(self._found.outputs, self._found.layout):
@@ -108,7 +108,7 @@ class LossProbe:
             return None
         return self._relation(structure)
 
-    def _relation(self, structure: "_Structure") -> list[Any] | None:
+    def _relation(self, structure: "_Structure") -> Layout:
         trials = [self._found.trial]
         counters = [node[1] for node in nodes_of(self._found.layout) if node[0] == "mean"] + [SAMPLES]
         for number, label in trials[0].ways_to_ignore(1, structure.ignored):
@@ -130,7 +130,7 @@ class LossProbe:
             return None
         if relation == ["mean", SAMPLES] and len(trials) > 1 and structure.averages_labels:
             return None
-        weights = [runs[-1][1][relation[1]][which] for which in range(2)] if relation[0] == "mean" else []
+        weights = runs[-1][1][relation[1]] if relation[0] == "mean" else []
         shares = [weight / sum(weights) for weight in weights] or [1.0, 1.0]
         return relation if self._gradients_add_up(trials[-1], shares) else None
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stagewise.data.counters import SAMPLES
-from stagewise.data.layout import Layout, layout_of_part, parts_of
+from stagewise.data.layout import Layout, parts_of, with_fields
 from stagewise.data.microbatches import join
 from stagewise.inspection.probe.trial import Three
 
@@ -27,7 +27,7 @@ def relate(values: Three, counts: Counts) -> Layout:
     if one is None or two is None or both is None:
         return ["same"] if isinstance(whole, str | None) and first == second == whole else None
     if one.keys() == two.keys() == both.keys():
-        return ["fields", [[key, relate((one[key], two[key], both[key]), counts)] for key in both]]
+        return with_fields((key, relate((one[key], two[key], both[key]), counts)) for key in both)
     pieces = [*one.values(), *two.values()]
     return ["items"] if len(pieces) == len(both) and all(map(is_alike, pieces, both.values())) else None
 
@@ -55,8 +55,8 @@ def _relate_tensors(first: Tensor, second: Tensor, whole: Tensor, counts: Counts
 def settle_means(layout: Layout, runs: Sequence[tuple[Three, Counts]]) -> Layout:
     """Give each mean the first counter that fits every run. In a single run, small counts often agree by chance."""
     if layout and layout[0] == "fields":
-        parts = {key: [(tuple(run[key] for run in values), counts) for values, counts in runs] for key, _ in layout[1]}
-        return ["fields", [[key, settle_means(part, cast(Any, parts[key]))] for key, part in layout[1]]]
+        parts = {key: [(_part(values, key), counts) for values, counts in runs] for key, _ in layout[1]}
+        return with_fields((key, settle_means(part, parts[key])) for key, part in layout[1])
     if not layout or layout[0] != "mean":
         return layout
     tensors = [([torch.as_tensor(value) for value in values], counts) for values, counts in runs]
@@ -69,10 +69,7 @@ def settle_means(layout: Layout, runs: Sequence[tuple[Three, Counts]]) -> Layout
 def by_shape(values: Three, layout: Layout) -> Layout:
     """Fill in by shape how to join the tensors that fit no relation. That is not exact, but lets the loss run."""
     if layout and layout[0] == "fields":
-        return [
-            "fields",
-            [[key, by_shape((values[0][key], values[1][key], values[2][key]), part)] for key, part in layout[1]],
-        ]
+        return with_fields((key, by_shape(_part(values, key), part)) for key, part in layout[1])
     if layout or not all(isinstance(value, Tensor) and value.dim() == values[2].dim() for value in values):
         return layout
     sizes = list(zip(*(value.shape for value in values), strict=True))
@@ -107,8 +104,8 @@ def is_alike(one: Any, other: Any) -> bool:
 def leaves(values: Three, layout: Layout) -> Iterator[tuple[Three, Layout]]:
     """Yield each part that the layout does not divide further, with its relation."""
     if layout and layout[0] == "fields":
-        for key, _ in layout[1]:
-            yield from leaves((values[0][key], values[1][key], values[2][key]), layout_of_part(layout, key))
+        for key, part in layout[1]:
+            yield from leaves(_part(values, key), part)
     else:
         yield values, layout
 
@@ -116,6 +113,10 @@ def leaves(values: Three, layout: Layout) -> Iterator[tuple[Three, Layout]]:
 def unexplained(values: Three, layout: Layout) -> list[Three]:
     """Return the parts with floats that fit no relation. Integers, such as packed positions, often fit none."""
     return [part for part, relation in leaves(values, layout) if relation is None and _holds_floats(part[2])]
+
+
+def _part(values: Three, key: Any) -> Three:
+    return values[0][key], values[1][key], values[2][key]
 
 
 def _holds_floats(value: Any) -> bool:

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from stagewise._compat.dispatch import TorchDispatchMode, named_arguments, written_names
 from stagewise.common.tree import tensors_in
-from stagewise.inspection.probe.thin_products import thin_product
+from stagewise.inspection.probe.thin_products import RANK, pattern, thin_product
 
 LARGE = 1 << 18  # entries
-_RANK, _ROWS, _TILE = 16, 97, 10007
+_ROWS = 97
 
 
 class StandIns:
@@ -24,7 +24,7 @@ class StandIns:
         parameters = [param for param in module.parameters() if param.is_floating_point()]
         self._large = {id(param) for param in parameters if param.numel() > LARGE}
         self._by_memory = {_memory_of(param): param for param in parameters if id(param) in self._large}
-        self._unfilled, self._written = dict(self._by_memory), set[int]()
+        self._unfilled, self.written = dict(self._by_memory), set[int]()
         self._small: dict[tuple[Any, ...], Tensor] = {}
         self.parameters = [param for param in module.parameters() if id(param) not in self._large]
         for param in parameters:
@@ -52,9 +52,9 @@ class StandIns:
         if id(weight) not in self._large or weight.dim() != 2:
             return None
         if function is functional.linear:
-            thin = functional.linear(input, self._matrix(weight, _RANK, weight.shape[1]))
+            thin = functional.linear(input, self._matrix(weight, RANK, weight.shape[1]))
             return functional.linear(
-                thin, self._matrix(weight, weight.shape[0], _RANK, trained=False), *rest, **keywords
+                thin, self._matrix(weight, weight.shape[0], RANK, trained=False), *rest, **keywords
             )
         if rest or keywords.get("max_norm") or not 0 <= input.min() <= input.max() < len(weight):
             return None
@@ -64,37 +64,27 @@ class StandIns:
 
     def _matrix(self, weight: Tensor, *shape: int, trained: bool = True) -> Tensor:
         if (key := (id(weight), *shape)) not in self._small:
-            self._small[key] = _pattern(shape, weight.dtype).requires_grad_(trained)
+            self._small[key] = pattern(shape, weight.dtype).requires_grad_(trained)
         return self._small[key]
 
     def is_large(self, tensor: Tensor) -> bool:
         """Tell whether it is a large parameter, or a view of one."""
         return _memory_of(tensor) in self._by_memory
 
-    def note_write(self, tensor: Tensor) -> None:
-        self._written.add(_memory_of(tensor))
-
     def rewritten(self) -> list[nn.Parameter]:
         """Return the large parameters that a call has written to, or has given other memory."""
         return [
-            param for memory, param in self._by_memory.items() if memory in self._written or _memory_of(param) != memory
+            param for memory, param in self._by_memory.items() if memory in self.written or _memory_of(param) != memory
         ]
 
     def fill(self, tensor: Tensor) -> None:
         if (whole := self._unfilled.pop(_memory_of(tensor), None)) is not None:
-            whole.data.copy_(_pattern(tuple(whole.shape), whole.dtype))
+            whole.data.copy_(pattern(tuple(whole.shape), whole.dtype))
 
 
 def _memory_of(tensor: Tensor) -> int:
     is_plain = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return (is_plain and tensor.untyped_storage().data_ptr()) or id(tensor)
-
-
-def _pattern(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Return values that look like a random weight's, far faster than drawing them."""
-    count = torch.Size(shape).numel()
-    tile = (torch.arange(_TILE, dtype=torch.float64) ** 2).sin() * (2 * shape[0] / count) ** 0.5
-    return tile.to(dtype).repeat(-(-count // _TILE))[:count].view(shape)
 
 
 class _Replacing(TorchFunctionMode):
@@ -115,11 +105,10 @@ class _Filling(TorchDispatchMode):
         self._stand_ins = stand_ins
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs and (product := thin_product(func, args, self._stand_ins.is_large, _pattern)) is not None:
+        if not kwargs and (product := thin_product(func, args, self._stand_ins.is_large)) is not None:
             return product
         for tensor in () if func.is_view else tensors_in(args):
             self._stand_ins.fill(tensor)
         for name in written_names(func):
-            for tensor in tensors_in(named_arguments(func, args, kwargs or {})[name]):
-                self._stand_ins.note_write(tensor)
+            self._stand_ins.written.update(map(_memory_of, tensors_in(named_arguments(func, args, kwargs or {})[name])))
         return func(*args, **(kwargs or {}))

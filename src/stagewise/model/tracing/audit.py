@@ -4,6 +4,7 @@ The second run notes what each submodule got and gave. The graph is then replaye
 submodules, and must pass them the same arguments and end with the same output, bit for bit.
 """
 
+import contextlib
 import sys
 import traceback
 import zlib
@@ -18,13 +19,13 @@ from torch.nn import functional
 
 from stagewise._compat import tracing as hooks
 from stagewise._compat.modules import buffers_of
+from stagewise.common.seeding import python_random_state
 from stagewise.model.builder import CPU, PLAIN
 from stagewise.model.tracing.arguments import Values, leaves, map_leaves, reader
 from stagewise.model.tracing.graph import Graph, Step, Uncuttable
-from stagewise.model.tracing.module_state import PYTHON_RANDOM, BufferWatch, attributes, differing, python_random_state
+from stagewise.model.tracing.module_state import PYTHON_RANDOM, BufferWatch, attributes, differing
 from stagewise.model.tracing.recording import IN_PLACE
 from stagewise.model.tracing.replay import Replay, TraceDoesNotHold
-from stagewise.model.tracing.tracer import Observer
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class _Call:
     buffers: list[tuple[Tensor, Tensor]]  # those that it changed, with their new values
 
 
-class Witness(Observer):
+class Witness:
     """Notes each submodule's call in one traced run, and whatever Python state the code between them changes."""
 
     def __init__(self, model: nn.Module, hollow: set[int], find_lines: bool = False) -> None:
@@ -57,10 +58,7 @@ class Witness(Observer):
     def watch(self, forward: Callable[[], Any]) -> Any:
         self._random, self._before = python_random_state(), self._numbers()
         torch.manual_seed(0)
-        if self._find_lines:
-            with hooks.following_lines(self._follower()):
-                output = forward()
-        else:
+        with hooks.following_lines(self._follower()) if self._find_lines else contextlib.nullcontext():
             output = forward()
         self._look()
         return output

@@ -7,7 +7,7 @@ from torch import nn
 from stagewise._compat.modules import unsplittable_classes
 
 _LISTS = (nn.ModuleList, nn.Sequential)
-_SMALL_SHARE = 16  # a submodule with no more than a 16th of the parameters is not worth opening
+_SMALL_DIVISOR = 16  # a submodule with no more than a 16th of the parameters is not worth opening
 
 
 def ancestors(name: str) -> list[str]:
@@ -36,9 +36,9 @@ class Openings:
             return False
         # A block that has blocks of its own, as a ResNet's stage does, is opened only if it is too large to balance.
         is_block = isinstance(self._modules.get(name.rpartition(".")[0]), _LISTS)
-        share = 2 * stages if is_block else max(_SMALL_SHARE, 2 * stages)
+        divisor = 2 * stages if is_block else max(_SMALL_DIVISOR, 2 * stages)
         is_a_list = type(module) is nn.Sequential and not is_block
-        return is_a_list or self._sizes[name] * share > self._sizes[""]
+        return is_a_list or self._sizes[name] * divisor > self._sizes[""]
 
     def __contains__(self, name: str) -> bool:
         return name in self._opened

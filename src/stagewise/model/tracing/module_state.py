@@ -1,10 +1,8 @@
 """What modules hold outside their parameters, and whether a call has changed it."""
 
-import random
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -38,11 +36,6 @@ def hook_count(module: nn.Module) -> int:
     """Count the forward hooks, except those that transformers adds on the first call, which only observe."""
     hooks = [hook for part in module.modules() for hook in forward_hooks_of(part)]
     return sum(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
-
-
-def python_random_state() -> object:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
 
 class BufferWatch:

@@ -42,21 +42,17 @@ class Provenance:
         self._storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._storage_count = 0
         self.state: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
-        self._own = {id(tensor): (tensor, ["state", name]) for name, tensor in self.state.items()}
-        self._keep_own(model)
-
-    def _keep_own(self, model: nn.Module) -> None:
-        references: dict[int, Any] = self._own
+        self._held: dict[int, Any] = {id(tensor): (tensor, ["state", name]) for name, tensor in self.state.items()}
         for path, module in model.named_modules():
-            references.setdefault(id(module), (module, ["module", path]))
+            self._held.setdefault(id(module), (module, ["module", path]))
             for name, value in own_attributes(module).items():
                 for place, leaf in enumerate(leaves(value)):
                     if isinstance(leaf, Tensor) or hasattr(leaf, "__dict__"):
-                        references.setdefault(id(leaf), (leaf, ["attribute", path, name, place]))
+                        self._held.setdefault(id(leaf), (leaf, ["attribute", path, name, place]))
 
-    def reference_to_own(self, thing: Any) -> list[Any] | None:
+    def reference_to_held(self, thing: Any) -> list[Any] | None:
         """Return the reference to something that the model held when the trace began, or else None."""
-        return self._own[id(thing)][1] if id(thing) in self._own else None
+        return self._held[id(thing)][1] if id(thing) in self._held else None
 
     def add(self, source: Source, tensor: Tensor | None = None) -> int:
         self.sources.append(source)
@@ -70,7 +66,7 @@ class Provenance:
             return self.sources[self.numbers[tensor]]
         if tensor in self.inner:
             return self.inner[tensor].source
-        return Source.DATA if id(tensor) in self._own else Source.SIZES
+        return Source.DATA if id(tensor) in self._held else Source.SIZES
 
     def memory_of(self, tensor: Tensor) -> int:
         self._storage_count += 1

@@ -16,14 +16,7 @@ from stagewise._compat import tracing as hooks
 from stagewise.common.tracebacks import user_frames
 from stagewise.common.tree import dtype_name
 from stagewise.model.tracing import scalars
-from stagewise.model.tracing.arguments import (
-    Unwritable,
-    form_of,
-    is_followed,
-    leaves,
-    map_leaves,
-    write,
-)
+from stagewise.model.tracing.arguments import Unwritable, form_of, is_followed, leaves, map_leaves, write
 from stagewise.model.tracing.graph import Graph, Step, Uncuttable
 from stagewise.model.tracing.provenance import Provenance, Source
 from stagewise.model.tracing.scalars import Scalar
@@ -111,17 +104,16 @@ class Recording:
     def step(self, kind: Any, target: str, arguments: Any) -> Step:
         (grad, autocast), (usual_grad, usual_autocast) = _modes(), self._ambient
         step = Step(kind, target, None, [number for number, _ in self._when], scopes=[*self.scopes], when=self._when)
-        step.grad, step.autocast = (
-            None if grad == usual_grad else grad,
-            None if autocast == usual_autocast else autocast,
-        )
+        step.grad = None if grad == usual_grad else grad
+        step.autocast = None if autocast == usual_autocast else autocast
         step.arguments = write(arguments, functools.partial(self._refer, step))
         return step
 
     def _refer(self, step: Step, thing: Any) -> list[Any] | None:
         provenance = self.provenance
-        if reference := provenance.reference_to_own(thing):
-            self._refuse_left_over(thing)
+        if reference := provenance.reference_to_held(thing):
+            if isinstance(thing, Tensor) and thing in self._left_over:
+                raise _left_over_refusal(*reference)
             step.held += reference[1:] if reference[0] == "state" and reference[1] not in step.held else ()
             return reference
         if isinstance(thing, Scalar):
@@ -138,13 +130,6 @@ class Recording:
             return None
         step.reads.append(number)
         return ["value", number]
-
-    def _refuse_left_over(self, thing: Any) -> None:
-        if isinstance(thing, Tensor) and thing in self._left_over:
-            tag, *where = self.provenance.reference_to_own(thing) or [""]
-            name = f"the buffer {where[0]}" if tag == "state" else f"the attribute {'.'.join(filter(None, where[:2]))}"
-            problem = f"it reads what an earlier call left in {name}, which a trace would never do"
-            raise Uncuttable(problem, user_lines(), IN_PLACE)
 
     def _tap(self, tensor: Tensor) -> int:
         inner = self.provenance.inner[tensor]
@@ -187,7 +172,7 @@ class Recording:
             if not isinstance(leaf, Tensor):
                 step.results.append(provenance.add(source if numbers_from is None else numbers_from))
                 return scalars.scalar(self, step.results[-1], leaf)
-            is_known = leaf in provenance.numbers or provenance.reference_to_own(leaf)
+            is_known = leaf in provenance.numbers or provenance.reference_to_held(leaf)
             if is_known and any(leaf is tensor for tensor in stays):
                 step.results.append(provenance.add(source))
                 return leaf
@@ -200,6 +185,12 @@ class Recording:
         step.form = form_of(result)
         step.lines = user_lines() if step.computes and step.form != "tensor" else ""
         return map_leaves(follow, result)
+
+
+def _left_over_refusal(tag: str, *where: Any) -> Uncuttable:
+    name = f"the buffer {where[0]}" if tag == "state" else f"the attribute {'.'.join(filter(None, where[:2]))}"
+    problem = f"it reads what an earlier call left in {name}, which a trace would never do"
+    return Uncuttable(problem, user_lines(), IN_PLACE)
 
 
 def _modes() -> tuple[bool, str]:

@@ -32,7 +32,7 @@ class SubmoduleCall:
         self.step, self._provenance = step, provenance
         self._given = {id(leaf) for leaf in leaves(arguments)}
         self._modules = list(module.named_modules()) if module is not None else []
-        self._own = {id(part) for part in (*module.parameters(), *module.buffers())} if module is not None else set()
+        self._state = {id(part) for part in (*module.parameters(), *module.buffers())} if module is not None else set()
         self._calls = Counter[str]()
         self.keeps_state = False
 
@@ -62,16 +62,16 @@ class SubmoduleCall:
         provenance = self._provenance
         with unwatched():
             for tensor in read:
-                if id(tensor) not in self._given and id(tensor) not in self._own:
+                if id(tensor) not in self._given and id(tensor) not in self._state:
                     self._check_origin(tensor)
             source = max(map(provenance.source_of, read), default=Source.SIZES)
             for tensor in made:
-                if tensor not in provenance.numbers and not provenance.reference_to_own(tensor):
+                if tensor not in provenance.numbers and not provenance.reference_to_held(tensor):
                     provenance.inner[tensor] = InnerTensor(self.step, source)
 
     def _check_origin(self, tensor: Tensor) -> None:
         provenance, step = self._provenance, self.step
-        reference, inner = provenance.reference_to_own(tensor), provenance.inner.get(tensor)
+        reference, inner = provenance.reference_to_held(tensor), provenance.inner.get(tensor)
         if reference and reference[0] == "state" and reference[1] not in step.held:
             step.held.append(reference[1])
         elif tensor in provenance.numbers or (inner and inner.source and inner.step.target != step.target):

@@ -23,8 +23,9 @@ from stagewise.model.tracing.arguments import (
     map_leaves,
     resolved,
 )
+from stagewise.model.tracing.audit import Witness
 from stagewise.model.tracing.blocks import Openings
-from stagewise.model.tracing.graph import Graph, Step, Uncuttable
+from stagewise.model.tracing.graph import Graph, Uncuttable
 from stagewise.model.tracing.module_state import BufferWatch, attributes, differing, hook_count
 from stagewise.model.tracing.provenance import Source
 from stagewise.model.tracing.recording import IN_PLACE, Recording, is_torch, run_forward, user_lines
@@ -38,22 +39,12 @@ _OUTSIDE_TORCH = {"numpy", "__array__", "__dlpack__"}
 _UNNOTED = {"__repr__", "__format__", "__hash__", "element_size", "data_ptr", "_version", "_base", "get_device", "grad"}
 
 
-class Observer:
-    """Hears of each submodule's call, and may compute in torch's place. This base class changes nothing."""
-
-    def compute(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
-
-    def call(self, step: Step, arguments: Any, run: Callable[[], Any], buffers: BufferWatch) -> Any:
-        return run()
-
-
 class Tracer(TorchFunctionMode):
     """Sees every torch function and every submodule that one forward calls. `trace` can be called once."""
 
-    def __init__(self, model: nn.Module, openings: Openings, observer: Observer, recording: Recording) -> None:
+    def __init__(self, model: nn.Module, openings: Openings, witness: Witness, recording: Recording) -> None:
         super().__init__()
-        self._model, self._openings, self._observer = model, openings, observer
+        self._model, self._openings, self._witness = model, openings, witness
         self._recording = recording
         self._names = {id(module): name for name, module in model.named_modules()}
         self._in_reentrant_checkpoint = False
@@ -96,13 +87,13 @@ class Tracer(TorchFunctionMode):
         self._refuse_what_would_be_lost(func, name, given)
         plain_args, plain_kwargs = map_leaves(scalars.plain, (args, kwargs))
         versions, chance = [_version(tensor) for tensor in given], torch.get_rng_state()
-        result = self._observer.compute(func, plain_args, plain_kwargs)
+        result = self._witness.compute(func, plain_args, plain_kwargs)
         is_about_sizes = name in _SIZES or name in _FIXED_SIZES
         followed = any(map(is_followed, leaves(result))) and name not in _UNNOTED
         acts = result is None and given and func.__name__ != "__get__"
         if not (followed or acts or name in _DECISIONS or name in ("item", "tolist")):
             return result  # a type, a device or a flag
-        if is_about_sizes and self._recording.provenance.reference_to_own(args[0]):
+        if is_about_sizes and self._recording.provenance.reference_to_held(args[0]):
             return result
         try:
             step = self._recording.step("function", _path_of(func), (args, kwargs))
@@ -127,7 +118,7 @@ class Tracer(TorchFunctionMode):
         given = list(leaves((args, kwargs)))
         if any(isinstance(leaf, Scalar) for leaf in given):
             raise MustOpen(call.step.target, "reads a size that is not among its arguments")
-        result = self._observer.compute(func, args, kwargs)
+        result = self._witness.compute(func, args, kwargs)
         if made := [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]:
             call.note([leaf for leaf in given if isinstance(leaf, Tensor)], made)
         return result
@@ -194,12 +185,10 @@ class Tracer(TorchFunctionMode):
             args, kwargs = map_leaves(scalars.plain, (args, kwargs))
             given = list(leaves((args, kwargs)))
             versions = [(leaf, _version(leaf)) for leaf in given if isinstance(leaf, Tensor)]
-            buffers, call = (
-                BufferWatch(module or nn.Module()),
-                SubmoduleCall(step, module, given, self._recording.provenance),
-            )
+            buffers = BufferWatch(module or nn.Module())
+            call = SubmoduleCall(step, module, given, self._recording.provenance)
         with hooks.patched(self._recording, "call", call), hooks.seeming_to_export(False):
-            result = self._observer.call(step, (args, kwargs), lambda: call.run(lambda: run(*args, **kwargs)), buffers)
+            result = self._witness.call(step, (args, kwargs), lambda: call.run(lambda: run(*args, **kwargs)), buffers)
         with hooks.unwatched():
             if list(map(id, leaves((args, kwargs)))) != list(map(id, given)):
                 raise MustOpen(target, "changes a list or a dict that it is given")

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from stagewise.common.tree import map_tensors
+from stagewise.data.layout import parts_of
 from stagewise.data.microbatches import join
 from stagewise.errors import counted
 from stagewise.messages.protocol import Note, Outcome
@@ -146,9 +147,8 @@ def _plain_columns(output: Any) -> dict[str, list[Any]]:
 def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named(item, f"{name}.{key}")
+    for key, item in (parts_of(value) or {}).items():
+        yield from _named(item, f"{name}.{key}")
 
 
 def _nested_like(example: Any, tensors: dict[str, Tensor]) -> Any:
