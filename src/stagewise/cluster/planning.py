@@ -49,15 +49,15 @@ def choose_plan(
     return plan
 
 
-def _estimated_machines(planner: Planner, plan: Plan, own_rate: float, gpu: Gpu | None) -> tuple[MachineCosts, str]:
+def _estimated_machines(planner: Planner, plan: Plan, local_rate: float, gpu: Gpu | None) -> tuple[MachineCosts, str]:
     given = planner.spec.plan
-    rate = given.gflops * 1e9 if given.gflops else own_rate
+    rate = given.gflops * 1e9 if given.gflops else local_rate
     times = estimated_times(planner.profile, rate)
     if planner.spec.schedule.recompute:
         times = [dataclasses.replace(t, backward=t.backward + t.forward * bool(t.backward)) for t in times]
     speed = LinkSpeed(given.latency_ms / 1000, given.link_mbit * 1e6 / 8 if given.link_mbit else math.inf)
-    own_speed = f"the speed of this machine's {gpu.name}" if gpu else "this machine's speed"
-    workers = f"{given.gflops:g} GFLOP/s" if given.gflops else f"{own_speed}, {rate / 1e9:,.0f} GFLOP/s"
+    local_speed = f"the speed of this machine's {gpu.name}" if gpu else "this machine's speed"
+    workers = f"{given.gflops:g} GFLOP/s" if given.gflops else f"{local_speed}, {rate / 1e9:,.0f} GFLOP/s"
     links = f"links of {given.link_mbit:g} Mbit/s" if given.link_mbit else "instant links"
     links += f" with {given.latency_ms:g} ms each way" * bool(given.latency_ms)
     basis = f"estimated for workers with {workers}, and {links}; see plan.gflops and plan.link_mbit, or partition=auto"
@@ -86,10 +86,10 @@ def _measured_machines(
         for report in reports.values()
         for link in report.links
     }
-    return MachineCosts(rows, [_room_of(pool, planner, rank, gpu_memory) for rank in reports], links)
+    return MachineCosts(rows, [room_of(pool, planner, rank, gpu_memory) for rank in reports], links)
 
 
-def _room_of(pool: HostPool, planner: Planner, rank: int, gpu_memory: Mapping[int, float]) -> float:
+def room_of(pool: HostPool, planner: Planner, rank: int, gpu_memory: Mapping[int, float]) -> float:
     if given := planner.spec.partition.memory_gb:
         return given * 1e9
     return gpu_memory.get(rank) or pool.host_of(rank).info.memory / len(pool.neighbours(rank))
@@ -104,7 +104,7 @@ def _warn_if_too_large(
         if measured_rooms:
             room = measured_rooms[rank]
         else:
-            room = _room_of(pool, planner, rank, {}) if is_placed else pool.host_of(0).info.memory
+            room = room_of(pool, planner, rank, {}) if is_placed else pool.host_of(0).info.memory
         if needed > room:
             shortage = _shortage(planner, f"worker {rank}", needed, room)
             events.warn(f"{shortage}\npartition.memory_gb sets the size.")
@@ -115,16 +115,12 @@ def check_fit(pool: HostPool, events: Events, planner: Planner, plan: Plan, gpu_
     """Refuse weights, or a cache for generating, that cannot fit. Activations are an estimate, so they only warn."""
     memory, separately, doubt = planner.memory(plan), planner.spec.partition.memory_gb, ""
     for rank in range(plan.workers):
-        on_the_host = [other for other in pool.neighbours(rank) if other not in gpu_memory]
-        sharing = [rank] if separately or rank in gpu_memory else on_the_host
+        is_alone = separately or rank in gpu_memory
+        sharing = [rank] if is_alone else [other for other in pool.neighbours(rank) if other not in gpu_memory]
         held = [memory[stage.index] for other in sharing for stage in plan.stages_of(other)]
         processes = planner.process_bytes * len(sharing) * (rank not in gpu_memory)
         needed = processes + sum(usage.total for usage in held)
-        room = (
-            _room_of(pool, planner, rank, gpu_memory)
-            if separately or rank in gpu_memory
-            else pool.host_of(rank).info.memory
-        )
+        room = room_of(pool, planner, rank, gpu_memory) if is_alone else pool.host_of(rank).info.memory
         if needed > room:
             who = pool.name(rank) if len(sharing) == 1 else pool.host_of(rank).info.name
             if needed - (cache := sum(usage.cache for usage in held)) < room:

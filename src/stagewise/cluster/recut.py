@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from stagewise.cluster.hosts import HostPool
 from stagewise.cluster.job import Job, list_override
-from stagewise.cluster.planning import check_fit, choose_plan
+from stagewise.cluster.planning import check_fit, choose_plan, room_of
 from stagewise.cluster.topologies.base import HostsGone, Topology
 from stagewise.config.schema import PartitionSpec
 from stagewise.errors import StagewiseError, counted, listing
@@ -122,11 +122,7 @@ def partition_overrides(before: PartitionSpec, after: PartitionSpec) -> list[str
 
 def _within_limits(pool: HostPool, planner: Planner, balanced: Plan) -> Plan:
     """Return `balanced`, or the best other plan if that one would send raw input or outgrow a host."""
-    given = planner.spec.partition.memory_gb
-    rooms = [
-        given * 1e9 if given else pool.host_of(rank).info.memory / len(pool.neighbours(rank))
-        for rank in range(balanced.replica_size)
-    ]
+    rooms = [room_of(pool, planner, rank, {}) for rank in range(balanced.replica_size)]
     fits = all(needed <= room for needed, room in zip(planner.worker_memory(balanced), rooms, strict=True))
     if fits and planner.allows(balanced):
         return balanced
