@@ -120,6 +120,7 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, overrides, words):
 
 @given(st.integers(1, 9), st.integers(1, 40))
 def test_shares_cover_a_batch_evenly_and_in_order(replicas, microbatches):
-    shares = Plan((StagePlan(0, 0, ("layer",)),), (), (), "1f1b", None, replicas=replicas).shares(microbatches)
+    plan = Plan((StagePlan(0, 0, ("layer",)),), (), (), "1f1b", None, replicas=replicas)
+    shares = plan.microbatches_by_replica(microbatches)
     assert [number for share in shares for number in share] == list(range(microbatches))
     assert len(shares) == replicas and max(map(len, shares)) == len(shares[0]) <= min(map(len, shares)) + 1

@@ -21,8 +21,8 @@ from stagewise.model.sources import needs_tracing, trace_model
 from stagewise.model.tracing.graph import CannotBeCut, Misfit
 from stagewise.planning.costs import ModelProfile
 from stagewise.planning.microbatching import best_count, may_choose_for_speed
-from stagewise.planning.optimizer_memory import MIRROR_COPIES
 from stagewise.planning.plan import Behaviour, OptimizerScope
+from stagewise.planning.sizing import MIRROR_COPIES
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
 from stagewise.training.inexact import refuse_unless_allowed

@@ -1,7 +1,5 @@
 """Notices in training a buffer that changes although probing saw none do so, as in a branch that is seldom taken."""
 
-from dataclasses import dataclass
-
 from torch import Tensor, nn
 
 from stagewise._compat.autograd import version_of
@@ -18,20 +16,11 @@ _KEY = "changed buffer"
 _COMPARED_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
 class _Seen:
-    owner: nn.Module
-    attribute: str
-    buffer: Tensor
-    version: int
-    value: Tensor | None  # a copy, kept only for a small buffer
-
-    @classmethod
-    def of(cls, owner: nn.Module, attribute: str, buffer: Tensor) -> "_Seen":
-        value = (
-            buffer.detach().to_dense().clone() if buffer.numel() * buffer.element_size() <= _COMPARED_BYTES else None
-        )
-        return cls(owner, attribute, buffer, version_of(buffer), value)
+    def __init__(self, owner: nn.Module, attribute: str, buffer: Tensor) -> None:
+        self.owner, self.attribute, self.buffer, self.version = owner, attribute, buffer, version_of(buffer)
+        is_small = buffer.numel() * buffer.element_size() <= _COMPARED_BYTES
+        self.value = buffer.detach().to_dense().clone() if is_small else None
 
     def has_changed(self) -> bool:
         """Tell whether the buffer has changed. One that takes another shape is a cache, and does not count."""
@@ -50,7 +39,7 @@ class BufferGuard:
         self._exchange, self._control = exchange, control
         self._stops = spec.trainer.chooses_microbatches and not spec.trainer.allow_inexact
         self._seen = {
-            f"{path}.{name}".lstrip("."): _Seen.of(owner, name, buffer)
+            f"{path}.{name}".lstrip("."): _Seen(owner, name, buffer)
             for layer, built in shard.layers.items()
             if layer != LOSS  # a loss with state is called on whole batches
             for path, owner in built.module.named_modules()

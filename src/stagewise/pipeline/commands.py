@@ -70,8 +70,8 @@ class CommandQueue:
             command = dataclasses.replace(command, sizes=sizes)
             of_the_target = {"target": pieces.target, "target_layout": pieces.target_layout}
             fields[0]["counts"] = counts = self._count(command, pieces)
-            for rank, share in zip(plan.counterparts(0), plan.shares(len(sizes)), strict=True):
-                fields[rank]["inputs"] = inputs[share.start : share.stop]
+            for rank, chosen in zip(plan.counterparts(0), plan.microbatches_by_replica(len(sizes)), strict=True):
+                fields[rank]["inputs"] = inputs[chosen.start : chosen.stop]
             for rank in plan.counterparts(plan.loss_worker) if command.kind != CommandKind.PREDICT else ():
                 fields[rank] |= {**of_the_target, "counts": counts, "instructions": command.instructions}
         for rank in range(1, plan.workers):

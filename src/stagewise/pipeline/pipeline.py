@@ -74,7 +74,8 @@ class Pipeline:
         basics = loss, command, combining, scale, self._seed_words(command)
         if combining.reduction or not loss.needs_whole_batch:
             return Scoring(*basics)
-        by_rank = dict(zip(self.plan.counterparts(self.rank), self.plan.shares(len(command.sizes)), strict=True))
+        by_replica = self.plan.microbatches_by_replica(len(command.sizes))
+        by_rank = dict(zip(self.plan.counterparts(self.rank), by_replica, strict=True))
         return WholeBatchScoring(*basics, exchange=self.exchange, by_rank=by_rank)
 
     def find_gradients(self, command: Command, scoring: Scoring | None) -> tuple[dict[str, float], list[str]]:
@@ -119,7 +120,7 @@ class Pipeline:
         if (training := kind != FORWARD) != self._training:
             self.shard.train(training)
             self._training = training
-        chosen = self.share(command)
+        chosen = self.microbatches_of(command)
         work = Work(command.label, self._seed_words(command), chosen, command.inputs, scoring, keeps_outputs, self.ties)
         # Sums that left in mid-step would have no fixed place among the transfers.
         is_ordered, plan = self.exchange.link.is_ordered, self.plan
@@ -135,9 +136,9 @@ class Pipeline:
             executor.run(passes)
             self.ties.settle_changes(command.label)
 
-    def share(self, command: Command) -> range:
+    def microbatches_of(self, command: Command) -> range:
         """Return the numbers of this replica's micro-batches."""
-        return self.plan.shares(len(command.sizes))[self.replica]
+        return self.plan.microbatches_by_replica(len(command.sizes))[self.replica]
 
     def _seed_words(self, command: Command) -> tuple[object, ...]:
         return self.spec.seed, command.kind.value, command.step

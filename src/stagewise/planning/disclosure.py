@@ -107,7 +107,7 @@ def _bytes(spec: Spec, plan: Plan, profile: ModelProfile) -> float:
     returned = plan.values_arriving(0) if spec.action_traits.plans_for_training else []
     size = sum(sizes[name][0] for name in plan.values_leaving(0) if name in sizes)
     size += sum(sizes[name][1] for name in returned if name in sizes)
-    share = sum(profile.microbatch_sizes) / profile.microbatch_sizes[0]
+    microbatches = sum(profile.microbatch_sizes) / profile.microbatch_sizes[0]
     at_home = plan.layers_of(0)
     updated = sum(layer.trainable_bytes for layer in profile.layers if layer.name not in at_home)
-    return size * share + _sends_labels(spec, plan) * profile.labels.size + plan.has_central_optimizer * updated
+    return size * microbatches + _sends_labels(spec, plan) * profile.labels.size + plan.has_central_optimizer * updated

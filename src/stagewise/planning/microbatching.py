@@ -22,7 +22,7 @@ def best_count(spec: Spec, profile: ModelProfile) -> int:
     if not all(layer.work for layer in profile.layers if layer.parameters):
         return spec.trainer.microbatches
     stages, times = partition.replica_size, estimated_times(profile)
-    work = usual * sum(cost.forward + cost.backward + cost.weights for cost in times) / partition.replicas
+    work = usual * sum(cost.per_microbatch for cost in times) / partition.replicas
     fixed = _A_LAYER * len(times) + _A_MESSAGE * 2 * (stages - 1) + _A_WEIGHT * profile.parameter_count
     # Weight gradients that are put off fill most of the wait.
     filled = 2 * sum(cost.weights for cost in times) * usual / partition.replicas / (work or 1)

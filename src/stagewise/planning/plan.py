@@ -133,7 +133,7 @@ class Plan(Placement):
         """Return the workers that hold the same stages as this one, one in each replica."""
         return range(worker % self.replica_size, self.workers, self.replica_size)
 
-    def shares(self, microbatches: int) -> list[range]:
+    def microbatches_by_replica(self, microbatches: int) -> list[range]:
         """Return each replica's micro-batches. They keep their numbers, and so their dropout masks."""
         size, larger = divmod(microbatches, self.replicas)
         starts = [replica * size + min(replica, larger) for replica in range(self.replicas + 1)]

@@ -10,11 +10,11 @@ from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, counted
 from stagewise.planning.costs import LayerProfile, MachineCosts, ModelProfile, estimated_times
 from stagewise.planning.disclosure import ALLOW, objection
-from stagewise.planning.optimizer_memory import training_bytes
 from stagewise.planning.partition import balance, connect, cut
 from stagewise.planning.plan import Plan, StagePlan, Tie
 from stagewise.planning.schedule import BACKWARD, WEIGHTS, ZERO_BUBBLE, is_ushape, most_held, schedule
 from stagewise.planning.simulation import Forecast, Times, Traffic, simulate
+from stagewise.planning.sizing import training_bytes
 
 _EXHAUSTIVE_CUTS = 400
 _SMALL_ACTIVATIONS = 256 << 20  # bytes, of a whole batch in the whole model
@@ -43,12 +43,8 @@ class Planner:
         self._number = {layer.name: number for number, layer in enumerate(profile.layers)}
         partition = spec.partition
         self.workers = partition.stage_workers
-        if (
-            spec.schedule.kind == "interleaved"
-            and not partition.cuts
-            and not partition.placement
-            and partition.stages > 1
-        ):
+        is_placed = partition.cuts or partition.placement
+        if spec.schedule.kind == "interleaved" and not is_placed and partition.stages > 1:
             stages = min(partition.stages * spec.schedule.chunks, len(profile.layers))
             self.workers = tuple(stage % partition.stages for stage in range(stages))
         # One more stage on worker 0 computes the loss and chooses the tokens, so that neither leaves it.
@@ -82,7 +78,7 @@ class Planner:
         )
 
     def _balanced(self, times: Sequence[Times]) -> list[int]:
-        costs = [(cost.forward + cost.backward + cost.weights) * self.microbatches + cost.update for cost in times]
+        costs = [cost.per_microbatch * self.microbatches + cost.update for cost in times]
         if self.spec.keeps_data_home and is_ushape(self.workers):
             for cuts in self._u_cuts(costs):
                 if self.allows(self.plan(cuts)):
@@ -185,11 +181,8 @@ class Planner:
             layers = [profile.layers[self._number[name]] for name in stage.layers]
             state = sum(layer.state_bytes for layer in layers) + training * training_bytes(profile, plan, stage)
             held = most_held(actions[stage.worker], stage.index, BACKWARD)
-            kept, largest = (
-                sum(layer.activation_bytes for layer in layers),
-                max(layer.activation_bytes for layer in layers),
-            )
-            activations: float = held * kept
+            largest = max(layer.activation_bytes for layer in layers)
+            activations: float = held * sum(layer.activation_bytes for layer in layers)
             if not training:
                 activations = largest
             elif spec.schedule.recompute:
@@ -266,8 +259,8 @@ class Planner:
 
     def _by_speed(self, machines: MachineCosts) -> list[int]:
         """Return cuts that are balanced as if each worker were faster or slower than worker 0 by one factor."""
-        totals = [sum(cost.forward + cost.backward + cost.weights for cost in row) or 1.0 for row in machines.times]
-        costs = [cost.forward + cost.backward + cost.weights for cost in machines.times_on(0)]
+        totals = [sum(cost.per_microbatch for cost in row) or 1.0 for row in machines.times]
+        costs = [cost.per_microbatch for cost in machines.times_on(0)]
         return balance(costs, self.workers, [totals[worker % len(totals)] / totals[0] for worker in self.workers])
 
     def allows(self, plan: Plan) -> bool:

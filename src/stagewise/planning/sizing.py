@@ -1,9 +1,12 @@
-"""How much memory a profiled model's weights take under other settings."""
+"""How much memory a profiled model takes: its weights under other settings, its gradients and its optimizer."""
 
 import dataclasses
 
 from stagewise.planning.costs import LayerProfile, MatrixProfile, ModelProfile
+from stagewise.planning.plan import Plan, StagePlan
 
+# Worker 0 holds each parameter of another worker three times: its value, its gradient, and a message with one of them.
+MIRROR_COPIES = 3
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1.0, "nf4": 0.5 + 4 / 64}
 
 
@@ -32,3 +35,16 @@ def with_lora(profile: ModelProfile, rank: int) -> ModelProfile:
         )
 
     return held_as(dataclasses.replace(profile, layers=tuple(map(of_layer, profile.layers))), "stored")
+
+
+def training_bytes(profile: ModelProfile, plan: Plan, stage: StagePlan) -> float:
+    """Return the bytes of a stage's gradients and optimizer state. A central optimizer counts in the first stage."""
+    trained = {layer.name: layer.trainable_bytes for layer in profile.layers}
+    here = sum(trained[name] for name in stage.layers)
+    if not plan.has_central_optimizer:
+        return here * (1 + profile.optimizer_copies)
+    if stage.index > 0:
+        return here
+    total = sum(trained.values())
+    elsewhere = total - sum(trained[name] for name in plan.layers_of(0))
+    return here + total * profile.optimizer_copies + elsewhere * MIRROR_COPIES

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from stagewise.messages.control import Control
-from stagewise.messages.protocol import Comparison, TrainingState
+from stagewise.messages.protocol import RunAction, TrainingState
 from stagewise.training.callbacks import CallbackList
 from stagewise.training.checkpoint.checkpointer import Checkpointer
 from stagewise.training.datasets import Datasets
@@ -24,6 +23,5 @@ class ActionContext:
     datasets: Datasets
     state: TrainingState  # from the loaded checkpoint, or that of a fresh run
     run_dir: Path
-    samples: WorkerSamples | None  # this and the next are for action=verify
-    comparison: Comparison | None
-    facts: dict[str, Any]  # what is known of the data that the model was built for
+    samples: WorkerSamples | None  # for action=verify
+    order: RunAction  # the coordinator's message that started the action

@@ -149,12 +149,13 @@ class Engine:
 
     def observe(self, score: float) -> None:
         """Show an evaluation's score to a learning-rate scheduler that follows it."""
-        if self.update and self.update.optimizer.follows_validation:
+        if self.update and any(optimizer.follows_validation for optimizer in self.update.optimizers):
             self._observe(self.commands.issue(Command(CommandKind.OBSERVE, score=score)))
 
     def _observe(self, command: Command) -> None:
         assert self.update
-        self.update.optimizer.observe(command.score)
+        for optimizer in self.update.optimizers:
+            optimizer.observe(command.score)
 
     # The forward passes that an objective asks for.
 
@@ -174,7 +175,7 @@ class Engine:
                 with pipeline.precision():
                     summaries = [
                         objective.summarize(command.purpose, self._loss.restore(output), targets[number])
-                        for number, output in zip(pipeline.share(command), outputs, strict=True)
+                        for number, output in zip(pipeline.microbatches_of(command), outputs, strict=True)
                     ]
                 self.exchange.send(0, f"{command.label}/result", summaries)
 

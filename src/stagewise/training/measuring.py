@@ -33,9 +33,6 @@ class MetricSet:
             if isinstance(metric, torch.nn.Module):
                 metric.to(device)
 
-    def __bool__(self) -> bool:
-        return bool(self._metrics)
-
     def directions(self) -> dict[str, bool | None]:
         """Return whether higher is better for each metric, or None where it does not say."""
         return {f"val_{name}": getattr(metric, "higher_is_better", None) for name, metric in self._metrics.items()}

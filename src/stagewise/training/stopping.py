@@ -20,7 +20,7 @@ def between_steps() -> Iterator[None]:
     except Alarm as alarm:
         raise Stopped(str(alarm), alarm.peer) from None
     except (Exception, SystemExit) as error:
-        raise Stopped(_logged(error), 0) from None
+        raise Stopped(logged_message(error), 0) from None
 
 
 @contextlib.contextmanager
@@ -44,6 +44,7 @@ def following_evaluation(link: Link) -> Iterator[None]:
         link.raise_alarm([0], str(why))
 
 
-def _logged(error: BaseException) -> str:
-    traceback.print_exception(error)  # in full, for the worker's log
+def logged_message(error: BaseException) -> str:
+    """Print the error in full, for the worker's log, and return what the user is told of it."""
+    traceback.print_exception(error)
     return str(error) if isinstance(error, StagewiseError) else describe_exception(error)

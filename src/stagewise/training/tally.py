@@ -17,7 +17,7 @@ class Tally:
     def __init__(self, context: ActionContext, loader: Loader) -> None:
         self._context, self._loader = context, loader
         processor = context.datasets.processor
-        self._has_tokens = processor.task.endswith("_lm") if processor else bool(context.facts.get("vocabulary"))
+        self._has_tokens = processor.task.endswith("_lm") if processor else bool(context.order.facts.get("vocabulary"))
         self._samples = self._tokens = 0
 
     def add(self, batch: Batch) -> None:

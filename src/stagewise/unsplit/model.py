@@ -3,16 +3,14 @@
 import contextlib
 import dataclasses
 import os
-import random
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import nn
 
+from stagewise.common.seeding import generator_states, restore_generators
 from stagewise.config.from_data import fill_from_data
 from stagewise.config.schema import Spec
 from stagewise.config.stored_run import find_weights
@@ -22,7 +20,7 @@ from stagewise.huggingface.folder import find_folder
 from stagewise.huggingface.matching import match_files
 from stagewise.huggingface.saving import load_generation_config, save_merged_from_now
 from stagewise.inspection.resolving import resolve_model
-from stagewise.model.builder import PLAIN
+from stagewise.model.builder import CPU, PLAIN
 from stagewise.model.frozen.choice import round_as_held
 from stagewise.model.shard import ModelShard, parameter_names
 from stagewise.model.sources import open_builder
@@ -38,12 +36,9 @@ from stagewise.training.datasets import Datasets
 
 def weights_of(path: Path) -> Weights:
     """Open the weights of a run or a checkpoint, and refuse any that stagewise did not write."""
-    is_exported = (find_weights(path) / DESCRIPTION).exists()
-    return (
-        open_weights(str(path), "run_dir")
-        if is_exported
-        else Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
-    )
+    if (find_weights(path) / DESCRIPTION).exists():
+        return open_weights(str(path), "run_dir")
+    return Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
 
 
 def load_unsplit(path: Path) -> nn.Module:
@@ -108,12 +103,10 @@ def _assemble(resolved: ResolvedModel, seed: int, weights: Weights | None, peft_
 @contextlib.contextmanager
 def _like_a_worker() -> Iterator[None]:
     """Make the working directory importable, and restore the caller's random state afterwards."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = generator_states(CPU)
     sys.path.insert(0, directory := os.getcwd())
     try:
         yield
     finally:
         sys.path.remove(directory)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        restore_generators(states, CPU)

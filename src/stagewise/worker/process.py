@@ -14,11 +14,10 @@ from pathlib import Path
 import cloudpickle
 
 from stagewise.common.signals import STOP_SIGNALS, heeded_signals
-from stagewise.common.tracebacks import describe_exception
 from stagewise.config.instantiate import TargetNotFound
 from stagewise.devices.cuda_start import guard_cuda
 from stagewise.devices.selection import list_devices
-from stagewise.errors import Fault, StagewiseError, shown_path
+from stagewise.errors import Fault, shown_path
 from stagewise.inspection.job import inspect_job
 from stagewise.kernels.choice import choose_kernels
 from stagewise.messages import protocol
@@ -27,6 +26,7 @@ from stagewise.net.channel import Channel
 from stagewise.net.silence import PEER_SECONDS, SilenceWatch
 from stagewise.planning.device_assignment import DeviceInventory
 from stagewise.training.datasets import Datasets
+from stagewise.training.stopping import logged_message
 from stagewise.transport.link import LinkLost, before_devices
 from stagewise.worker.data_watch import WatchedDatasets
 from stagewise.worker.kept_imports import import_kept_code
@@ -46,10 +46,9 @@ def main(connected: socket.socket) -> None:
         traceback.print_exc()
         control.send(protocol.LinkBroke(lost.peer, str(lost)))
     except BaseException as error:
-        traceback.print_exc()  # in full, for the worker's log
         control.send(
             protocol.Failure(
-                str(error) if isinstance(error, StagewiseError) else describe_exception(error),
+                logged_message(error),
                 before_start=not worker.has_started,
                 is_fault=isinstance(error, Fault),
                 not_importable=isinstance(error, TargetNotFound),

@@ -120,16 +120,7 @@ class WorkerSession:
         self._callbacks = CallbackList(self._spec, run_dir, state, self._control)
         self._callbacks.start(saves=self._spec.action_traits.trains)
         return ActionContext(
-            engine,
-            checkpointer,
-            self._callbacks,
-            self._control,
-            datasets,
-            state,
-            run_dir,
-            samples,
-            order.comparison,
-            order.facts,
+            engine, checkpointer, self._callbacks, self._control, datasets, state, run_dir, samples, order
         )
 
     def _lead(self, context: ActionContext) -> protocol.Outcome:

@@ -3,18 +3,17 @@
 import contextlib
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from stagewise.common.tree import tensors_in
 from stagewise.config.schema import Spec
-from stagewise.data.layout import Layout, layout_of_part, nodes_of
+from stagewise.data.layout import Layout, nodes_of, with_fields
 from stagewise.data.loader import Batch
 from stagewise.errors import StagewiseError
 from stagewise.inspection.probe.loss import LossProbe
 from stagewise.inspection.probe.model import ModelFindings, ModelProbe
-from stagewise.inspection.probe.relations import by_shape, leaves, settle_means, unexplained
+from stagewise.inspection.probe.relations import by_shape, leaves, part_of, settle_means, unexplained
 from stagewise.inspection.probe.trial import Three, Trial
 from stagewise.model.builder import CPU
 from stagewise.model.loss import Loss
@@ -60,13 +59,13 @@ class _Prober:
         work = sum(layer.work for layer in layers) * spec.trainer.microbatches
         is_cheap = work < _CHEAP and all(layer.work for layer in layers if layer.parameters)
         self._full = Trial.of_all(batch) if is_cheap and batch.samples > sum(self._trial.sizes) else None
+        self._is_known_loss = self._loss.is_torchs or self._loss.name.startswith("stagewise.")
         self._finds_reduction = model.reduction == "auto"
         self._has_loss = spec.action_traits.needs_targets and spec.is_supervised
 
     def conclude(self, trains: bool, evaluates: bool) -> Conclusions:
         behaviour, causes, misfit, is_sound = Behaviour(), list[str | None](), None, True
-        is_divisible = self._loss.is_torchs or self._loss.name.startswith("stagewise.")  # others may be random
-        is_divisible &= self._spec.is_supervised
+        is_divisible = self._is_known_loss and self._spec.is_supervised  # another loss may be random
         for training in [True] * trains + [False] * evaluates:
             found = self._model.run(self._trial, training)
             if any(tensor.isnan().any() for tensor in tensors_in(found.outputs[2]) if tensor.is_floating_point()):
@@ -119,8 +118,7 @@ class _Prober:
 
     def _holds(self, loss: LossProbe, found: ModelFindings) -> bool:
         is_by_sample = all(node[0] == "axis" for node in nodes_of(found.layout)) and found.layout is not None
-        is_ours = self._loss.is_torchs or self._loss.name.startswith("stagewise.")
-        return (is_by_sample and is_ours and self._finds_reduction) or loss.holds_as_declared()
+        return (is_by_sample and self._is_known_loss and self._finds_reduction) or loss.holds_as_declared()
 
     def _with_uneven_labels(self, found: ModelFindings, training: bool) -> tuple[ModelFindings, tuple[str, ...]]:
         """Probe again with some labels ignored, since until then a mean over labels looks like one over samples."""
@@ -162,13 +160,9 @@ def _is_ragged(values: Three) -> bool:
     return sum(len(set(sizes)) > 1 for sizes in zip(*(value.shape for value in values), strict=True)) > 1
 
 
-def _without_unused(values: Any, layout: Layout, used: list[Three]) -> Layout:
+def _without_unused(values: Three, layout: Layout, used: list[Three]) -> Layout:
     """Return the layout with the parts that the loss does not use marked "same", since they need no joining."""
     if layout and layout[0] == "fields":
-        parts = {key: tuple(value[key] for value in values) for key, _ in layout[1]}
-        return [
-            "fields",
-            [[key, _without_unused(part, layout_of_part(layout, key), used)] for key, part in parts.items()],
-        ]
+        return with_fields((key, _without_unused(part_of(values, key), part, used)) for key, part in layout[1])
     is_unused = bool(unexplained(values, layout)) and not any(values[2] is part[2] for part in used)
     return ["same"] if is_unused else layout

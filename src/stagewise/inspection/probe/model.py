@@ -128,10 +128,10 @@ def _memory_of(tensors: list[Tensor]) -> list[int]:
     return [part.untyped_storage().data_ptr() for part in tensors if part.layout == torch.strided and part.numel()]
 
 
-def _passes_on(inputs: Three, own: LayerFindings) -> bool:
+def _passes_on(inputs: Three, seen: LayerFindings) -> bool:
     """Tell whether an output aliases an input, in which case it cannot stand for another such layer's output."""
     taken = set(_memory_of([tensor for tensor in tensors_in(inputs[WHOLE]) if tensor.requires_grad]))
-    return not taken.isdisjoint(_memory_of(tensors_in(own.outputs[WHOLE])))
+    return not taken.isdisjoint(_memory_of(tensors_in(seen.outputs[WHOLE])))
 
 
 def _note_aliases(changed: list[Tensor], values: dict[str, Three], groups: list[set[str]]) -> None:

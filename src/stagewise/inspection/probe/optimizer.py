@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from stagewise.common.seeding import derive_seed
 from stagewise.common.tree import flatten, tensors_in
 from stagewise.config.schema import Spec
-from stagewise.model.shard import matches
 from stagewise.planning.plan import OptimizerScope
-from stagewise.training.optim.optimizer import ShardOptimizer, groups_of, patterns_of
+from stagewise.training.optim.optimizer import ShardOptimizer, groups_of, in_group, patterns_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -55,7 +54,7 @@ def _likenesses(spec: Spec, shapes: Shapes) -> Shapes:
     patterns = [patterns_of(group) for group in groups_of(spec)]
     kinds: dict[tuple[Any, ...], list[str]] = {}
     for name, shape in shapes.items():
-        groups = [any(matches(name, pattern) for pattern in of_group) for of_group in patterns]
+        groups = [in_group(name, of_group) for of_group in patterns]
         kinds.setdefault((len(shape), *groups), []).append(name)
     chosen = [names[place] for place in range(_OF_EACH_KIND) for names in kinds.values() if place < len(names)][:_MOST]
     return {name: tuple(min(side, _LONGEST_SIDE) for side in shape) for name, shape in shapes.items() if name in chosen}

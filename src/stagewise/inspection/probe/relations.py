@@ -55,7 +55,7 @@ def _relate_tensors(first: Tensor, second: Tensor, whole: Tensor, counts: Counts
 def settle_means(layout: Layout, runs: Sequence[tuple[Three, Counts]]) -> Layout:
     """Give each mean the first counter that fits every run. In a single run, small counts often agree by chance."""
     if layout and layout[0] == "fields":
-        parts = {key: [(_part(values, key), counts) for values, counts in runs] for key, _ in layout[1]}
+        parts = {key: [(part_of(values, key), counts) for values, counts in runs] for key, _ in layout[1]}
         return with_fields((key, settle_means(part, parts[key])) for key, part in layout[1])
     if not layout or layout[0] != "mean":
         return layout
@@ -69,7 +69,7 @@ def settle_means(layout: Layout, runs: Sequence[tuple[Three, Counts]]) -> Layout
 def by_shape(values: Three, layout: Layout) -> Layout:
     """Fill in by shape how to join the tensors that fit no relation. That is not exact, but lets the loss run."""
     if layout and layout[0] == "fields":
-        return with_fields((key, by_shape(_part(values, key), part)) for key, part in layout[1])
+        return with_fields((key, by_shape(part_of(values, key), part)) for key, part in layout[1])
     if layout or not all(isinstance(value, Tensor) and value.dim() == values[2].dim() for value in values):
         return layout
     sizes = list(zip(*(value.shape for value in values), strict=True))
@@ -105,7 +105,7 @@ def leaves(values: Three, layout: Layout) -> Iterator[tuple[Three, Layout]]:
     """Yield each part that the layout does not divide further, with its relation."""
     if layout and layout[0] == "fields":
         for key, part in layout[1]:
-            yield from leaves(_part(values, key), part)
+            yield from leaves(part_of(values, key), part)
     else:
         yield values, layout
 
@@ -115,7 +115,7 @@ def unexplained(values: Three, layout: Layout) -> list[Three]:
     return [part for part, relation in leaves(values, layout) if relation is None and _holds_floats(part[2])]
 
 
-def _part(values: Three, key: Any) -> Three:
+def part_of(values: Three, key: Any) -> Three:
     return values[0][key], values[1][key], values[2][key]
 
 

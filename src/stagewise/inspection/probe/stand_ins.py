@@ -17,10 +17,11 @@ LARGE = 1 << 18  # entries
 _ROWS = 97
 
 
-class StandIns:
+class StandIns(TorchFunctionMode):
     """Replaces a layer's large parameters, and shakes the small ones, where a gate at zero would hide things."""
 
     def __init__(self, module: nn.Module, shake: bool) -> None:
+        super().__init__()
         parameters = [param for param in module.parameters() if param.is_floating_point()]
         self._large = {id(param) for param in parameters if param.numel() > LARGE}
         self._by_memory = {_memory_of(param): param for param in parameters if id(param) in self._large}
@@ -44,11 +45,17 @@ class StandIns:
     def in_use(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._large:
-                stack.enter_context(_Replacing(self))
+                stack.enter_context(self)
                 stack.enter_context(_Filling(self))
             yield
 
-    def replace(self, function: Any, input: Any, weight: Any = None, *rest: Any, **keywords: Any) -> Tensor | None:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_replaceable = func in (functional.linear, functional.embedding) and len(args) > 1
+        result = self._replace(func, *args, **kwargs) if is_replaceable else None
+        return func(*args, **kwargs) if result is None else result
+
+    def _replace(self, function: Any, input: Any, weight: Any = None, *rest: Any, **keywords: Any) -> Tensor | None:
         if id(weight) not in self._large or weight.dim() != 2:
             return None
         if function is functional.linear:
@@ -85,18 +92,6 @@ class StandIns:
 def _memory_of(tensor: Tensor) -> int:
     is_plain = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return (is_plain and tensor.untyped_storage().data_ptr()) or id(tensor)
-
-
-class _Replacing(TorchFunctionMode):
-    def __init__(self, stand_ins: StandIns) -> None:
-        super().__init__()
-        self._stand_ins = stand_ins
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_replaceable = func in (functional.linear, functional.embedding) and len(args) > 1
-        result = self._stand_ins.replace(func, *args, **kwargs) if is_replaceable else None
-        return func(*args, **kwargs) if result is None else result
 
 
 class _Filling(TorchDispatchMode):

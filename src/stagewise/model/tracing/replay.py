@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -33,20 +33,15 @@ class Replay:
         spent = defaultdict(list)
         for number in last_use.keys() - kept:
             spent[last_use[number]].append(number)
-        self._steps = [
-            (
-                step,
-                self.callee(step, options),
-                reader(None if step.kind == "guard" else step.arguments, model, options.device),
-                spent[place],
-            )
-            for place, step in enumerate(steps)
-        ]
+        self._steps = [(step, *self._bind(step, options), spent[place]) for place, step in enumerate(steps)]
 
-    def callee(self, step: Step, options: BuildOptions) -> Callable[..., Any] | None:
-        if step.kind == "module":
-            return options.runner(self._model.get_submodule(step.target))
-        return pkgutil.resolve_name(step.target) if step.kind == "function" else None
+    def _bind(self, step: Step, options: BuildOptions) -> tuple[Callable[..., Any] | None, Callable[[Values], Any]]:
+        """Return what the step calls, which for a guard is nothing, and the function that makes its arguments."""
+        if step.kind == "guard":
+            return None, lambda _: None
+        is_module = step.kind == "module"
+        callee = options.runner(self._model.get_submodule(step.target)) if is_module else resolve_name(step.target)
+        return callee, reader(step.arguments, self._model, options.device)
 
     def run(self, values: Values) -> None:
         """Run the steps, and add their results to `values`."""

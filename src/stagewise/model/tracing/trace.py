@@ -1,7 +1,6 @@
 """Traces `model.module` on worker 0, for all workers."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +43,11 @@ def trace_module(
             f"The model cannot be cut: its input {describe(inputs[0])} holds a {type(leaf).__name__}, which a trace "
             "would fix. Put what varies in tensors and constants in model.keywords, or use partition=single."
         )
-    trace = functools.partial(_trace, whole, inputs, usual, cuts, stages, autocast)
+
+    def trace(kept_whole: Sequence[str]) -> TracedModule:
+        openings = Openings(whole.model, cuts, stages, kept_whole)
+        return _trace(_Session(whole, openings, inputs, usual, autocast), inputs[0], cuts, stages)
+
     traced = trace(())
     if traced.caveats:
         with contextlib.suppress(StagewiseError):  # the caveat then stands
@@ -54,17 +57,8 @@ def trace_module(
     return traced
 
 
-def _trace(
-    whole: ModuleBuilder,
-    inputs: Sequence[Any],
-    usual: Any,
-    cuts: Sequence[str],
-    stages: int,
-    autocast: torch.dtype | None,
-    kept_whole: Sequence[str],
-) -> TracedModule:
-    openings = Openings(whole.model, cuts, stages, kept_whole)
-    session, given_up = _Session(whole, openings, inputs, usual, autocast), dict[str, Uncuttable]()
+def _trace(session: "_Session", input: Any, cuts: Sequence[str], stages: int) -> TracedModule:
+    whole, openings, given_up = session.whole, session.openings, dict[str, Uncuttable]()
     while True:
         try:
             traces = [session.trace(training) for training in (True, False)]
@@ -84,7 +78,7 @@ def _trace(
         for name, why in given_up.items()
         if name in called and openings.is_large(name, stages)
     ]
-    skeleton, tensors = flatten(inputs[0])
+    skeleton, tensors = flatten(input)
     starts = {name: (training, evaluation) for name, (training, evaluation) in points.items()}
     types, graphs = [dtype_name(tensor.dtype) for tensor in tensors], [graph for graph, _ in traces]
     return TracedModule(graphs[0], graphs[1], starts, skeleton, types, notes, _caveats_on_state(whole, graphs))
@@ -125,7 +119,7 @@ class _Session:
     def __init__(
         self, whole: ModuleBuilder, openings: Openings, inputs: Sequence[Any], usual: Any, autocast: torch.dtype | None
     ) -> None:
-        self._whole, self._model, self._openings, self._inputs = whole, whole.model, openings, list(inputs)
+        self.whole, self._model, self.openings, self._inputs = whole, whole.model, openings, list(inputs)
         self._usual, self._autocast, self._hashes_sizes = usual, autocast, False
         # Shapes do not depend on the weights, so the large ones of a large model are never filled.
         parameters = list(self._model.parameters())
@@ -139,7 +133,7 @@ class _Session:
                 with self._in_mode(training):
                     return self._trace_and_audit()
             except MustOpen as why:
-                if not self._openings.open(why.name):
+                if not self.openings.open(why.name):
                     refusal = Uncuttable(str(why), "", "Pass tensors as arguments, and return them")
                     refusal.scopes = [scope for scope in why.scopes if scope != why.name]
                     raise refusal from None
@@ -200,9 +194,9 @@ class _Session:
     def _run(self, input: Any, find_lines: bool = False) -> _Run:
         copy, witness = map_tensors(Tensor.clone, input), Witness(self._model, self._hollow, find_lines)
         recording = Recording(self._model, self._left_over, self._hashes_sizes)
-        tracer = Tracer(self._model, self._openings, witness, recording)
+        tracer = Tracer(self._model, self.openings, witness, recording)
         try:
-            graph, output = tracer.trace(lambda: witness.watch(lambda: self._whole.caller.run(copy)), flatten(copy)[1])
+            graph, output = tracer.trace(lambda: witness.watch(lambda: self.whole.caller.run(copy)), flatten(copy)[1])
         except (Uncuttable, MustOpen) as why:
             why.scopes = recording.scopes
             raise
@@ -223,7 +217,7 @@ class _Session:
     def _refuse_misfit(self, input: Any) -> None:
         self._snapshot.restore()
         try:
-            self._whole.caller.run(map_tensors(Tensor.clone, input))
+            self.whole.caller.run(map_tensors(Tensor.clone, input))
         except StagewiseError:
             raise
         except Exception as error:

@@ -51,7 +51,7 @@ class Checkpointer:
         assert update
         update.train(False)
         if state:
-            schedule_state = update.optimizer.schedule_state()
+            schedule_state = update.optimizers[0].schedule_state()
             state = dataclasses.replace(
                 state, schedule_state=schedule_state, loss_scale=update.scale.state(), saved_for_evaluation=True
             )

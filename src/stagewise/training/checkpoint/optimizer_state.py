@@ -26,7 +26,7 @@ class OptimizerRecord:
     def __init__(self, update: Update) -> None:
         self.tensors: dict[str, dict[str, Tensor]] = {}
         self.values: dict[str, Any] = {}
-        for instance in update.optimizer.instances:
+        for instance in update.optimizers:
             owned = [name for name in instance.parameters if name in update.homes]
             running = {} if instance.is_torchs else instance.running.current()
             for name in owned:
@@ -59,11 +59,11 @@ def restore_optimizer(
     read: Callable[[str], Tensor],
     inexact: Callable[[str], None],
 ) -> None:
-    states = _read_states(update.optimizer.parameters, resumed.optimizer_values, stored, read)
+    states = _read_states(update.parameters, resumed.optimizer_values, stored, read)
     further = _fit_instances(update, states, inexact)
     if resumed.saved_for_evaluation:
         update.begin_in_evaluation()
-    for instance in update.optimizer.instances:
+    for instance in update.optimizers:
         running: Running = {}
         for name, parameter in instance.parameters.items():
             state = states.pop(name)
@@ -98,18 +98,18 @@ def _fit_instances(update: Update, states: States, inexact: Callable[[str], None
     """Group the parameters into optimizer instances as the checkpoint did, and return the stored state dicts."""
     stored = {tuple(names): whole for state in states.values() for names, whole in [state.pop(_FURTHER, ((), None))]}
     is_needed = any(whole is not None for whole in stored.values()) or any(
-        instance.further_state() is not None for instance in update.optimizer.instances
+        instance.further_state() is not None for instance in update.optimizers
     )
     if not (states and is_needed):
         return {}
-    shares = [names for names in stored if set(names) == states.keys()]
-    if not shares and update.scope != "model":
-        shares = [names for names in stored if names and set(names) <= states.keys()]
-    if sorted(name for names in shares for name in names) != sorted(states):
+    groupings = [names for names in stored if set(names) == states.keys()]
+    if not groupings and update.scope != "model":
+        groupings = [names for names in stored if names and set(names) <= states.keys()]
+    if sorted(name for names in groupings for name in names) != sorted(states):
         inexact(
             "The optimizer keeps state of its own, which this checkpoint holds for other sets of parameters than this "
             "run's, so that part would start afresh. Resume with the partition and the model.freeze that wrote it."
         )
         return {}
-    update.assign_to_workers([list(names) for names in shares])
+    update.make_optimizers([list(names) for names in groupings])
     return stored

@@ -47,7 +47,7 @@ class Hub:
                     gradient = torch.sparse_coo_tensor(gradient[0], gradient[1], parameter.shape, check_invariants=True)
                 parameter.grad = None if gradient is None else to_device(gradient, self._device)
 
-    def share_values(self, have_changed: bool = True) -> None:
+    def share_values(self, have_changed: bool) -> None:
         for rank in range(1, self._plan.workers):
             names = self._held[rank % self._plan.replica_size] if have_changed else []
             self._post.send(rank, {name: self.parameters[name].detach() for name in names})

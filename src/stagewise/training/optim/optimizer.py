@@ -35,11 +35,7 @@ class ShardOptimizer:
         groups: list[Node] = [{"params": []}, *({**group, "params": []} for group in groups_of(spec))]
         patterns = [patterns_of(group) for group in groups_of(spec)]
         for name, parameter in parameters.items():
-            matching = (
-                number
-                for number, of_group in enumerate(patterns, 1)
-                if any(matches(name, pattern) for pattern in of_group)
-            )
+            matching = (number for number, of_group in enumerate(patterns, 1) if in_group(name, of_group))
             groups[next(matching, 0)]["params"].append(parameter)
         self._optimizer = instantiate(_fused_if_possible(spec, parameters), "optimizer", groups)
         if not isinstance(self._optimizer, torch.optim.Optimizer):
@@ -207,6 +203,10 @@ def groups_of(spec: Spec) -> tuple[Node, ...]:
 
 def patterns_of(group: Node) -> tuple[str, ...]:
     return convert(tuple[str, ...], group.get("params"), "optimizer.groups[].params")
+
+
+def in_group(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(matches(name, pattern) for pattern in patterns)
 
 
 def _without(node: Mapping[str, Any], *keys: str) -> Node:

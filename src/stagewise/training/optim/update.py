@@ -1,7 +1,7 @@
 """The end of a step: from a worker's finished gradients to its new weights."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -13,8 +13,8 @@ from stagewise.planning.plan import Plan
 from stagewise.training.optim.average import Average
 from stagewise.training.optim.central import Hub, Spoke
 from stagewise.training.optim.hooks import hold_hooks, run_hooks
-from stagewise.training.optim.instances import Optimizers
 from stagewise.training.optim.loss_scale import LossScale
+from stagewise.training.optim.optimizer import ShardOptimizer
 
 
 class Update:
@@ -42,21 +42,33 @@ class Update:
             parameters, self.homes = self._hub.parameters, self._hub.homes
         place = {name: number for number, name in enumerate(plan.behaviour.parameter_order)}
         names = sorted(parameters, key=lambda name: place.get(name, len(place)))
-        shares = [[name] for name in names] if self.scope == "parameter" and names else [names]
-        self.optimizer = Optimizers(self._spec, parameters, [] if self._spoke else shares)
+        groupings = [[name] for name in names] if self.scope == "parameter" and names else [names]
+        self.parameters = parameters
+        self.optimizers: list[ShardOptimizer] = []  # usually one, and at most one for each parameter
+        self.make_optimizers([] if self._spoke else groupings)
         self.average = Average(parameters, self._spec.trainer.ema)
 
-    def assign_to_workers(self, shares: Sequence[Sequence[str]]) -> None:
+    def make_optimizers(self, groupings: list[list[str]]) -> None:
         """Make an instance of the optimizer for each list of parameter names. Call this before the first step."""
-        if list(shares) != [list(instance.parameters) for instance in self.optimizer.instances]:
-            self.optimizer = Optimizers(self._spec, self.optimizer.parameters, shares)
+        if groupings != [list(optimizer.parameters) for optimizer in self.optimizers]:
+            given = ({name: self.parameters[name] for name in names} for names in groupings)
+            self.optimizers = [ShardOptimizer(self._spec, parameters) for parameters in given]
+            self._set_mode(True)
+
+    @property
+    def _has_modes(self) -> bool:
+        return any(optimizer.has_modes for optimizer in self.optimizers)
+
+    def _set_mode(self, training: bool) -> None:
+        for optimizer in self.optimizers:
+            optimizer.train(training)
 
     @torch.no_grad()
     def begin_in_evaluation(self) -> None:
         """Enter evaluation mode for weights that were saved in it. A still stateless optimizer must not move them."""
-        parameters = self.optimizer.parameters.values() if self.optimizer.has_modes else ()
+        parameters = self.parameters.values() if self._has_modes else ()
         loaded = [(parameter, parameter.clone()) for parameter in parameters]
-        self.optimizer.train(False)
+        self._set_mode(False)
         for parameter, value in loaded:
             parameter.copy_(value)
         self._is_training = False
@@ -66,11 +78,11 @@ class Update:
         if mode != self._is_training:
             if mode:
                 self.average.swap()
-                self.optimizer.train(True)
+                self._set_mode(True)
             else:
-                self.optimizer.train(False)
+                self._set_mode(False)
                 self.average.swap()
-            self._share_values(self.optimizer.has_modes or bool(self.average.aside))
+            self._share_values(self._has_modes or bool(self.average.aside))
         self._is_training = mode
         hold_hooks(self._shard.parameters.values())
 
@@ -84,23 +96,24 @@ class Update:
         """Update the weights, and return the learning rate and loss scale. `check` may refuse the gradients."""
         self._ties.sum_gradients(label)
         if self.scale.enabled:
-            _multiply(self._gradients(), 1 / self.scale.value)
+            self._multiply_gradients(1 / self.scale.value)
         for name, parameter in self._shard.parameters.items():
             if name not in self._ties.borrowed:
                 run_hooks(parameter)
         self._ties.share_hooked_gradients(label)
         if not self.scale.enabled:  # with loss scaling, gradients overflow by design
             check()
-        norm = self._norm(label, self._gradients()) if self._clip_norm or self.scale.enabled else 0.0
+        norm = self._norm(label) if self._clip_norm or self.scale.enabled else 0.0
         if self._clip_norm and (factor := self._clip_norm / (norm + 1e-6)) < 1:  # as clip_grad_norm_ has it
-            _multiply(self._gradients(), factor)
+            self._multiply_gradients(factor)
         self.before_step()
         used, overflowed = self.scale.value, self.scale.enabled and not math.isfinite(norm)
         if self._spoke:
             self._spoke.send_gradients()
         if self._hub:
             self._hub.gather_gradients()
-        metrics = {"lr": self.optimizer.step(step, skip=overflowed)}
+        rates = [optimizer.step(step, overflowed) for optimizer in self.optimizers]
+        metrics = {"lr": rates[0] if rates else 0.0}
         self._share_values(not overflowed)
         self.average.update()
         if self.scale.enabled:
@@ -111,14 +124,13 @@ class Update:
     def _gradients(self) -> dict[str, torch.Tensor]:
         return {name: part.grad for name, part in self._shard.parameters.items() if part.grad is not None}
 
-    def _norm(self, label: str, gradients: dict[str, torch.Tensor]) -> float:
+    def _norm(self, label: str) -> float:
         """Return the norm of the whole model's gradients, over all workers of this replica."""
-        owned = [gradient for name, gradient in gradients.items() if name not in self._ties.borrowed]
+        owned = [gradient for name, gradient in self._gradients().items() if name not in self._ties.borrowed]
         dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in owned]
         squares = torch.nn.utils.get_total_norm(dense).item() ** 2
         return math.sqrt(self._exchange.total(f"{label}/norm", self._team, squares))
 
-
-def _multiply(gradients: dict[str, torch.Tensor], factor: float) -> None:
-    for gradient in gradients.values():
-        gradient.mul_(factor)
+    def _multiply_gradients(self, factor: float) -> None:
+        for gradient in self._gradients().values():
+            gradient.mul_(factor)

@@ -20,13 +20,13 @@ _REPORT_SECONDS = 5.0
 
 def run(context: ActionContext) -> Outcome:
     spec, source = context.engine.spec, context.datasets.processor
-    check_after_restart(spec, context.datasets, context.facts)
+    check_after_restart(spec, context.datasets, context.order.facts)
     prompts: Prompts = context.datasets.main.dataset
     if source:
         settings = settings_for(spec.generate, source, prompts.has_template)
     else:
         asked = spec.generate
-        settings = Settings(asked.max_new_tokens, asked.temperature, asked.top_p, [], context.facts["length"])
+        settings = Settings(asked.max_new_tokens, asked.temperature, asked.top_p, [], context.order.facts["length"])
     send, path = context.control.send, context.run_dir / GENERATIONS
     finished: dict[int, Answer] = {}
     first, end = whole_answers(context.run_dir)  # what was written before a restart or a resume

@@ -32,7 +32,7 @@ _MOST_COLUMNS = 1000
 
 
 def run(context: ActionContext) -> Outcome:
-    check_after_restart(context.engine.spec, context.datasets, context.facts)
+    check_after_restart(context.engine.spec, context.datasets, context.order.facts)
     drawn = deque[int]()  # the number of items in each batch that is under way
     with PredictionWriter(context.run_dir, context.datasets.main.dataset) as writer:
         loader = context.datasets.main.watched(lambda batch: drawn.append(batch.drawn), writer.position.drawn)

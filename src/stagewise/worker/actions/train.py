@@ -7,5 +7,5 @@ from stagewise.training.trainer import Trainer
 
 
 def run(context: ActionContext) -> Outcome:
-    check_after_restart(context.engine.spec, context.datasets, context.facts)
+    check_after_restart(context.engine.spec, context.datasets, context.order.facts)
     return Trainer(context).train()

@@ -29,10 +29,10 @@ def run(context: ActionContext) -> Outcome:
         losses.append(engine.train(batch, step)["loss"])
         context.control.send(Progress())
     record = context.samples.gather(engine.commands.issue(Command(CommandKind.SAMPLE))) | {LOSSES: torch.tensor(losses)}
-    if context.comparison == "keep":
+    if context.order.comparison == "keep":
         save_file(record, kept)
         return Outcome()
-    if context.comparison == "kept":
+    if context.order.comparison == "kept":
         other, reference = "another cut with other micro-batches", map_tensors(torch.Tensor.clone, load_file(kept))
         kept.unlink()
     else:
