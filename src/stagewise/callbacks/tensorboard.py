@@ -9,8 +9,6 @@ from stagewise.storage.run_directory import TENSORBOARD
 
 
 class TensorBoard(Callback):
-    """Writes each step's and each evaluation's numbers as TensorBoard scalars."""
-
     def __init__(self, directory: str | None = None) -> None:
         self._directory = directory
 

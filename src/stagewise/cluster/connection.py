@@ -24,8 +24,6 @@ class Closed:
 
 @dataclass(frozen=True)
 class OwnSignal:
-    """This process got a signal to stop."""
-
     name: str
 
 

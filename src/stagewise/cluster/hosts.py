@@ -120,7 +120,6 @@ class HostPool:
         self._ranks = range(workers)
 
     def missing(self) -> list[int]:
-        """Return the ranks that have no host."""
         return sorted(set(self._ranks).difference(*(host.ranks for host in self._hosts)))
 
     def host_of(self, rank: int) -> Host:
@@ -149,7 +148,6 @@ class HostPool:
     # Sending.
 
     def spawn(self, rank: int) -> None:
-        """Start the worker, unless it is running already."""
         if rank not in self._spawned:
             self._spawned.add(rank)
             self.host_of(rank).connection.send(protocol.Spawn(rank))
@@ -194,7 +192,6 @@ class HostPool:
         self.inbox.put((None, Call(work)))
 
     def pause(self, seconds: float) -> None:
-        """Wait for `seconds`, handling messages meanwhile."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             self.pump(left)

@@ -13,8 +13,6 @@ class OutOfRestarts(StagewiseError):
 
 
 class Restarts:
-    """Counts a run's restarts against `trainer.max_restarts`."""
-
     def __init__(self, allowed: int, used: int = 0) -> None:
         self.allowed, self.used = allowed, used
 

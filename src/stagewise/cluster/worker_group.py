@@ -30,7 +30,6 @@ class WorkerGroup:
         plan: Plan,
         is_restart: bool,
     ) -> None:
-        """Wait for the hosts, and choose their addresses."""
         self._pool, self._topology, self._events = pool, topology, events
         self._spec, self._model, self._plan, self._is_restart = inspection.spec, inspection.model, plan, is_restart
         self._ranks = range(plan.workers)

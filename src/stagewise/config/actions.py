@@ -15,8 +15,6 @@ class Scope(Enum):
 
 @dataclass(frozen=True)
 class ActionTraits:
-    """What one value of `action=` needs, and what it does."""
-
     scope: Scope
     splits: tuple[str, ...] = ("train",)  # it runs on the first of these keys of `data` that is set
     needs_targets: bool = True

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from stagewise.config.actions import ACTIONS, ActionTraits
 from stagewise.config.topologies import TOPOLOGIES, TopologyTraits
 from stagewise.config.typed import Bounds
+from stagewise.errors import StagewiseError
 
 if TYPE_CHECKING:  # mypy cannot read a Literal from a table
     ActionName = str
@@ -30,8 +31,6 @@ Node = dict[str, Any]  # {_target_: ..., and its arguments}
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The `model` section of the config."""
-
     layers: dict[str, Node]
     loss: Node | None  # None: the model computes its own
     reduction: Literal["auto", "mean", "sum", "batch"]
@@ -51,8 +50,6 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class AdapterSpec:
-    """The `adapter` section of the config."""
-
     kind: Literal["none", "lora"] = "none"
     rank: Annotated[int, Bounds(1, 4096)] = 16
     alpha: Positive = 32
@@ -65,8 +62,6 @@ class AdapterSpec:
 
 @dataclass(frozen=True)
 class GenerateSpec:
-    """The `generate` section of the config."""
-
     prompt: str | None = None
     max_new_tokens: Count = 256
     temperature: Amount = 0.0
@@ -84,8 +79,6 @@ class EstimateSpec:
 
 @dataclass(frozen=True)
 class DataSpec:
-    """The `data` section of the config."""
-
     train: Node | None
     val: Node | None
     predict: Node | None
@@ -118,8 +111,6 @@ class Placement(ABC):
 
 @dataclass(frozen=True)
 class PartitionSpec(Placement):
-    """The `partition` section of the config."""
-
     stages: Annotated[int, Bounds(1, 4096)]
     cuts: tuple[str, ...]
     placement: tuple[Index, ...] | Literal["ushape"] | None
@@ -177,8 +168,6 @@ class TopologySpec:
 
 @dataclass(frozen=True)
 class BackendSpec:
-    """The `backend` section of the config."""
-
     kind: Literal["rpc", "gloo", "grpc", "nccl"]
     compression: Literal["none", "bf16", "int8"]
     ports: str | None
@@ -199,8 +188,6 @@ class BackendSpec:
 
 @dataclass(frozen=True)
 class InterfaceSpec:
-    """The `interface` section of the config."""
-
     kind: Literal["auto", "loopback", "named", "subnet"]
     name: str | tuple[str, ...] | None
     subnet: str | None
@@ -211,8 +198,6 @@ class InterfaceSpec:
 
 @dataclass(frozen=True)
 class TimeoutsSpec:
-    """The `timeouts` section of the config."""
-
     join: Seconds
     step: Seconds
     heartbeat: Seconds
@@ -226,8 +211,6 @@ class TimeoutsSpec:
 
 @dataclass(frozen=True)
 class ScheduleSpec:
-    """The `schedule` section of the config."""
-
     kind: Literal["zero_bubble", "1f1b", "gpipe", "interleaved"]
     recompute: bool
     defer_mb: Amount
@@ -237,8 +220,6 @@ class ScheduleSpec:
 
 @dataclass(frozen=True)
 class TrainerSpec:
-    """The `trainer` section of the config."""
-
     steps: Count | None
     epochs: Count | None
     microbatches: Annotated[int, Bounds(1, 4096)]
@@ -258,6 +239,12 @@ class TrainerSpec:
     kernels: Literal["auto", "default", "onednn"] = "auto"
     allow_inexact: bool = False
     chooses_microbatches: bool = False  # the user has left `microbatches` alone. stagewise fills this in
+
+    def caveat_or_refusal(self, problem: str) -> str:
+        """Return a problem that no setting cures as a caveat if `allow_inexact` is set, and else refuse the run."""
+        if not self.allow_inexact:
+            raise StagewiseError(f"{problem} To run it as it is, add trainer.allow_inexact=true.")
+        return problem
 
 
 @dataclass(frozen=True)

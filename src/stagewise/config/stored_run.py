@@ -15,8 +15,6 @@ from stagewise.errors import StagewiseError
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run's weights, and the config that reads them from any working directory."""
-
     weights: Path
     sections: dict[str, Any]
     description: dict[str, Any]

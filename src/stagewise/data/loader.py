@@ -39,8 +39,6 @@ _FINGERPRINTED = 8
 
 @dataclass(frozen=True)
 class Batch:
-    """The samples of one optimizer step, collated."""
-
     input: Any
     target: Any
     samples: int

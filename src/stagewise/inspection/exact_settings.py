@@ -25,7 +25,6 @@ from stagewise.planning.plan import Behaviour, OptimizerScope
 from stagewise.planning.sizing import MIRROR_COPIES
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
-from stagewise.training.inexact import refuse_unless_allowed
 
 _UNTRIED = "The model could not be tried on other numbers of samples (see logs/worker-0.log)"
 _MIXED_MEANS = "The model gives a number that it averages over labels and over samples at once"
@@ -54,7 +53,6 @@ class ExactSettings:
         )
 
     def _look_again(self) -> None:
-        """Trace and profile the model under the present settings."""
         spec, model, batch = self.spec, self.model, self._batch
         size, loss = microbatch_sizes(batch.samples, spec.trainer.microbatches)[0], Loss(model, spec.seed)
         if not (self._may_trace and needs_tracing(spec, model)):
@@ -120,7 +118,7 @@ class ExactSettings:
     def _accept(self, problem: str) -> None:
         """Add a caveat, or refuse the run unless that is allowed. An action that runs no model is never refused."""
         runs = self.spec.action_traits.scope is Scope.MODEL
-        self.caveats.append(refuse_unless_allowed(self.spec, problem) if runs else problem)
+        self.caveats.append(self.spec.trainer.caveat_or_refusal(problem) if runs else problem)
 
     def _probe_model(self) -> Conclusions | None:
         """Probe the model, using whole batches for the loss if it needs them. Return None if the probe fails."""

@@ -50,8 +50,6 @@ class RunAccepted(Event):
 
 
 class CutMeasured(Event):
-    """`partition=auto` has chosen its plan."""
-
     planner: Planner
     plan: Plan
     machines: MachineCosts
@@ -97,8 +95,6 @@ class WorkersConnected(Event):
 
 
 class TrainingBegan(Event):
-    """All workers have built their layers."""
-
     total_steps: int | None
 
 
@@ -147,8 +143,6 @@ class RunAbandoned(Event):
 
 
 class Events:
-    """Hands each event to the listener, at once and in the thread that emits it."""
-
     def __init__(self, listener: Callable[[Event | Report | Output], None]) -> None:
         self.emit = listener
 

@@ -78,8 +78,6 @@ Comparison = Literal["keep", "kept"]
 
 @dataclass(frozen=True)
 class HostInfo:
-    """A host's name, cores and memory."""
-
     name: str
     cores: int
     memory: int
@@ -141,8 +139,6 @@ class LinkMeasurement:
 
 @dataclass(frozen=True)
 class LayerMeasurement:
-    """What one layer costs on one worker, for a micro-batch."""
-
     times: Times
     activation_bytes: int
 
@@ -173,8 +169,6 @@ class OtherVersion(Message, sent=False):
 
 
 class Welcome(Message):
-    """The dialing host is accepted."""
-
     host: HostInfo
 
 
@@ -214,8 +208,6 @@ class OpenTunnels(ToAgent):
 
 
 class TunnelsOpen(Answer):
-    """The loopback port that leads to each peer."""
-
     ports: dict[int, int]
 
 
@@ -223,8 +215,6 @@ class TunnelsOpen(Answer):
 
 
 class Spawn(ToAgent):
-    """Start a worker's process."""
-
     rank: Index
 
 
@@ -292,8 +282,6 @@ class Listen(ToAgent):
 
 
 class Listening(Answer):
-    """The port that `Listen` found."""
-
     port: int
 
 
@@ -336,8 +324,6 @@ class DataOpened(Answer):
 
 
 class Inspection(Answer):
-    """What worker 0 has found out, before the other workers start."""
-
     spec: Spec  # with what it takes from the data filled in, and the settings that make the run exact
     model: ResolvedModel
     profile: ModelProfile
@@ -361,8 +347,6 @@ class ListDevices(ToWorker):
 
 
 class DevicesListed(Answer):
-    """What the worker can see, and what it finds fastest on its CPU."""
-
     inventory: DeviceInventory
     kernels: Kernels
 
@@ -385,8 +369,6 @@ class Connect(ToWorker):
 
 
 class Connected(Answer):
-    """The worker's links are open."""
-
     pid: int
     warning: str | None
 
@@ -396,16 +378,12 @@ class Diagnose(ToWorker):
 
 
 class Diagnosis(Answer):
-    """A worker's links, and its line in the doctor's table."""
-
     links: list[LinkMeasurement]
     versions: str
     devices: str
 
 
 class MeasureLayers(ToWorker):
-    """For `partition=auto`: time your links, and every layer."""
-
     profile: ModelProfile
 
 
@@ -486,15 +464,11 @@ class LookUp(Request):
 
 
 class ReadTensor(Request):
-    """A request for a chunk of a stored tensor, from a worker on another host."""
-
     name: str
     offset: Index
 
 
 class WriteFile(Request):
-    """A chunk of a checkpoint's file, from a worker on another host."""
-
     step: Index
     name: str
     last: bool
@@ -502,8 +476,6 @@ class WriteFile(Request):
 
 
 class Reply(ToWorker):
-    """The answer to the `Request` of this number."""
-
     number: int
     blob: bytes = field(default=b"", repr=False)
 
@@ -519,8 +491,6 @@ class Saved(ToCoordinator):
 
 
 class Checkpointed(ToWorker):
-    """All workers have saved, and the checkpoint is complete."""
-
     path: str
 
 
@@ -532,8 +502,6 @@ class Progress(Report):
 
 
 class Note(Report):
-    """A line for the terminal and the run's log."""
-
     text: str
 
 
@@ -595,8 +563,6 @@ class Signal(ToCoordinator):
 
 
 class LinkBroke(ToCoordinator):
-    """A worker can no longer reach its peer."""
-
     peer: int
     reason: str
 
@@ -610,8 +576,6 @@ class LinkSilent(ToCoordinator):
 
 
 class Failure(ToCoordinator):
-    """An error, worded for the user."""
-
     text: str
     before_start: bool = False  # so the text needs no worker's name
     is_fault: bool = False  # a restart may cure it

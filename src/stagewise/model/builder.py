@@ -18,8 +18,6 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """The device that a layer is built for, and whether it is compiled."""
-
     device: torch.device = CPU
     compile: bool = False
     loaded: frozenset[str] = frozenset()  # names of tensors that stored values will overwrite
@@ -40,8 +38,6 @@ PLAIN = BuildOptions()
 
 @dataclass(frozen=True)
 class BuiltLayer:
-    """A layer whose tensors exist, ready to be called."""
-
     layer: Layer
     module: nn.Module  # holds the layer's parameters and buffers under their names in the whole model
     call: Callable[..., Sequence[Any]]  # from a value for each of layer.inputs to one for each of layer.outputs

@@ -25,8 +25,6 @@ _KEY = "model.module"
 
 
 class ModuleBuilder(ModelBuilder):
-    """Builds `model.module` uncut, as a single layer."""
-
     def __init__(self, resolved: ResolvedModel, seed: int) -> None:
         assert resolved.module
         self.resolved = resolved

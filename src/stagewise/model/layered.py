@@ -18,8 +18,6 @@ from stagewise.storage.resolved_model import ResolvedModel
 
 
 class LayeredBuilder(ModelBuilder):
-    """Builds the layers that `model.layers` lists."""
-
     def __init__(self, resolved: ResolvedModel, seed: int) -> None:
         self.resolved = resolved
         self._seed = seed

@@ -38,8 +38,6 @@ def parameter_names(builder: ModelBuilder, built: BuiltLayer) -> dict[str, tuple
 
 
 class ModelShard:
-    """The layers that one worker holds, with their parameters tied and frozen."""
-
     def __init__(
         self, builder: ModelBuilder, targets: Mapping[str, BuildOptions], loss: BuiltLayer | None = None
     ) -> None:

@@ -13,8 +13,6 @@ _LENGTH = struct.Struct("!I")
 
 
 class ChannelClosed(Exception):
-    """A channel has ended, because its peer closed it or fell silent."""
-
     def __init__(self, reason: str = "its connection closed", silent: bool = False) -> None:
         super().__init__(reason)
         self.silent = silent  # the peer may still be running, behind a cut
@@ -38,8 +36,6 @@ class Channel(Protocol):
 
 
 class SocketChannel:
-    """A channel on a plain socket. Each message follows its length."""
-
     def __init__(self, connected: socket.socket, patience: float | None = None) -> None:
         self.patience = patience
         self.last_heard = time.monotonic()

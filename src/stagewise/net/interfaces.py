@@ -14,8 +14,6 @@ INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IF
 
 @dataclass(frozen=True)
 class InterfaceChoice:
-    """The network interface that a host will use, and why."""
-
     name: str
     addresses: tuple[str, ...]  # the best first
     first_address: str  # the one that a library takes when it is given only the name

@@ -54,8 +54,6 @@ def combining_for(plan: Plan, command: Command) -> Combining:
 
 
 class CommandQueue:
-    """Carries commands from worker 0 to the others."""
-
     def __init__(self, plan: Plan, exchange: Exchange, caveat: Callable[[str], None]) -> None:
         self._plan, self._exchange = plan, exchange
         self._caveat, self._number = caveat, 0
@@ -97,7 +95,6 @@ class CommandQueue:
         return counts
 
     def take(self) -> Command:
-        """Receive worker 0's next command, on any other worker."""
         self._number += 1
         fields = self._exchange.receive(0, str(self._number))
         command = Command(**fields | {"kind": CommandKind(fields["kind"])})

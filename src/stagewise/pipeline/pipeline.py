@@ -137,7 +137,6 @@ class Pipeline:
             self.ties.settle_changes(command.label)
 
     def microbatches_of(self, command: Command) -> range:
-        """Return the numbers of this replica's micro-batches."""
         return self.plan.microbatches_by_replica(len(command.sizes))[self.replica]
 
     def _seed_words(self, command: Command) -> tuple[object, ...]:

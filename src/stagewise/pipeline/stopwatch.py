@@ -30,7 +30,6 @@ class Stopwatch:
         self._phases.append((phase, self.now()))
 
     def stop(self) -> list[tuple[Any, float, float]]:
-        """Return each phase with its start and end."""
         self.enter(None)
         self._settle()
         starts = [(phase, self.read(moment)) for phase, moment in self._phases]

@@ -20,8 +20,6 @@ def cache_room(positions: int) -> int:
 
 @dataclass(frozen=True)
 class ValueProfile:
-    """The size and form of a value that passes between layers, for one micro-batch."""
-
     shapes: str
     elements: int  # of floating-point tensors
     float_bytes: int
@@ -51,8 +49,6 @@ class MatrixProfile:
 
 @dataclass
 class LayerProfile:
-    """What one layer holds, and what it costs to run."""
-
     name: str
     state: dict[str, tuple[int, ...]]  # shapes of parameters and buffers, by name
     parameters: dict[str, int]  # sizes, by canonical name
@@ -72,8 +68,6 @@ class LayerProfile:
 
 @dataclass(frozen=True)
 class Labels:
-    """The size and form of a batch's target."""
-
     shapes: str
     size: int
     repeat_the_input: bool

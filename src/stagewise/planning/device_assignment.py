@@ -11,8 +11,6 @@ from stagewise.planning.plan import Plan
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU, or other accelerator, that a worker can see."""
-
     identity: str  # the same for all workers that see this GPU, under whatever number
     name: str
     memory: int  # 0 where the device does not say

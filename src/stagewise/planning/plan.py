@@ -39,8 +39,6 @@ def sources_of(values: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class StagePlan:
-    """A run of consecutive layers, and the worker that holds it."""
-
     index: int
     worker: int
     layers: tuple[str, ...]

@@ -23,8 +23,6 @@ _REACH = (-4, -2, -1, 1, 2, 4)
 
 @dataclass(frozen=True)
 class StageMemory:
-    """The bytes that a stage is expected to need."""
-
     state: float  # parameters, buffers, gradients and optimizer state
     activations: float
     cache: float = 0.0  # generation's keys and values, once every answer under way has its full length

@@ -43,8 +43,6 @@ class LinkSpeed:
 
 
 class Traffic(NamedTuple):
-    """The bytes that two stages send each other for one micro-batch."""
-
     source: int
     target: int
     forward_bytes: float
@@ -52,8 +50,6 @@ class Traffic(NamedTuple):
 
 
 class SimulatedSpan(NamedTuple):
-    """When a pass starts and ends in a simulated step."""
-
     entry: Pass
     start: float
     end: float
@@ -61,8 +57,6 @@ class SimulatedSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Forecast:
-    """What the simulator predicts for a step."""
-
     step_seconds: float
     idle_share: float
     timeline: list[list[SimulatedSpan]]  # each worker's, in a typical step

@@ -22,8 +22,6 @@ class Transfer(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A stretch of time that a worker spent on one thing."""
-
     kind: str
     start: float
     end: float
@@ -32,8 +30,6 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerStep:
-    """What one worker did in one timed step."""
-
     spans: list[Span]
     layers: dict[str, float]  # seconds of forward passes
     sent: list[tuple[int, str, float, float]]  # peer, key, time, and when the device had made the value
@@ -47,8 +43,6 @@ class WorkerStep:
 
 @dataclass(frozen=True)
 class TracedStep:
-    """One timed step, on all workers."""
-
     number: int
     workers: list[WorkerStep]
 

@@ -19,8 +19,6 @@ _TIE = 1e-6  # cuts and backends change a loss by less
 
 @dataclass
 class SweepJob:
-    """One job of a sweep, and its row in the table."""
-
     number: int
     overrides: list[str]
     result: RunResult

@@ -60,8 +60,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 class ProgressView:
-    """Shows the step, the loss, the rate and the time left, as a bar or as lines."""
-
     def __init__(self, total: int | None) -> None:
         self._total = total
         self._began = time.monotonic()

@@ -34,8 +34,6 @@ class Damaged(StagewiseError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A complete checkpoint directory, and its manifest."""
-
     path: Path
     manifest: dict[str, Any]
 
@@ -61,8 +59,6 @@ def file_name(kind: str, number: int, layer: str) -> str:
 
 
 class CheckpointFolder:
-    """A run's `checkpoints/`."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -124,7 +120,6 @@ class CheckpointFolder:
             shutil.rmtree(path.rename(path.with_suffix(".partial")), ignore_errors=True)
 
     def tidy(self) -> None:
-        """Clean up after an interrupted save."""
         for path in self.path.glob("step-*.old"):
             if not path.with_suffix("").exists():
                 path.rename(path.with_suffix(""))

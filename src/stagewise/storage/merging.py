@@ -25,8 +25,6 @@ Rows = Callable[[int, int], NDArray[Any]]  # a weight in fp32, from one index of
 
 @dataclass(frozen=True)
 class Merge:
-    """All that a merged model is made from."""
-
     model: ResolvedModel
     shapes: dict[str, list[int]]  # of each tensor of the adapted model, by `ResolvedModel.stored_name`
     stored: dict[str, StoredTensor]

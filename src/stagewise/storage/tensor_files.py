@@ -18,8 +18,6 @@ CHUNK_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where one tensor's bytes lie in a safetensors file."""
-
     file: str
     dtype: str
     shape: list[int]

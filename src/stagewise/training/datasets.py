@@ -45,8 +45,9 @@ class Datasets:
     def warnings(self) -> list[str]:
         return self.main.dataset.warnings if isinstance(self.main.dataset, Samples) else []
 
-    def _open(self, split: str) -> Loader:
-        loader = Loader(self._spec.data, split, self._spec.seed, self.fitted, self.processor)
+    def _open(self, split: str, **changes: Any) -> Loader:
+        data = dataclasses.replace(self._spec.data, **changes)
+        loader = Loader(data, split, self._spec.seed, self.fitted, self.processor)
         loader.needs_targets = self._spec.action_traits.needs_targets
         if isinstance(loader.dataset, Chats) and self.processor and loader.needs_targets:
             settings = self.processor.config.get_text_config()
@@ -55,10 +56,7 @@ class Datasets:
 
     def reopened(self, batch_size: int) -> Loader:
         """Return another loader of the main dataset, whose reading leaves `main` as it is."""
-        data = dataclasses.replace(self._spec.data, batch_size=batch_size)
-        loader = Loader(data, self._split, self._spec.seed, self.fitted, self.processor)
-        loader.needs_targets = self.main.needs_targets
-        return loader
+        return self._open(self._split, batch_size=batch_size)
 
     def sample(self) -> Batch:
         """Return the first batch, and check that no dataset is empty."""

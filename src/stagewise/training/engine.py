@@ -28,7 +28,6 @@ from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.weights import PART_SEPARATOR
 from stagewise.training.checkpoint.frozen import FrozenWeights
 from stagewise.training.checkpoint.tensor_store import TensorStore
-from stagewise.training.inexact import refuse_unless_allowed
 from stagewise.training.measuring import MetricSet
 from stagewise.training.objective import Objective
 from stagewise.training.optim.update import Update
@@ -104,7 +103,7 @@ class Engine:
 
     def inexact(self, text: str) -> None:
         """Refuse a difference that no setting removes, unless it is allowed. Call this only before the first step."""
-        self.caveat(refuse_unless_allowed(self.spec, text))
+        self.caveat(self.spec.trainer.caveat_or_refusal(text))
 
     def follow(self, others: Mapping[CommandKind, Callable[[Command], object]]) -> None:
         """Carry out worker 0's commands until the last. `others` handle the kinds that are not the engine's own."""

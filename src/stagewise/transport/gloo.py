@@ -26,8 +26,6 @@ def connect(settings: LinkSettings) -> Link:
 
 
 class GlooLink(Link):
-    """The link of backend=gloo."""
-
     def __init__(self, settings: LinkSettings) -> None:
         super().__init__(settings)
         # All workers go through their links in one global order, so that none waits in a circle.

@@ -34,8 +34,6 @@ def connect(settings: LinkSettings) -> Link:
 
 
 class GrpcLink(Link):
-    """The link of backend=grpc."""
-
     def __init__(self, settings: LinkSettings) -> None:
         super().__init__(settings)
         self._writers: dict[int, Callable[[Bytes], None]] = {}

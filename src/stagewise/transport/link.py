@@ -27,8 +27,6 @@ _ALARM = "alarm"
 
 
 class LinkLost(Exception):
-    """The connection to a peer has broken."""
-
     def __init__(self, peer: int, reason: str) -> None:
         super().__init__(reason)
         self.peer = peer
@@ -54,8 +52,6 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class LinkSettings:
-    """What a backend needs to connect one worker to its peers."""
-
     rank: int
     workers: int
     peers: list[int]

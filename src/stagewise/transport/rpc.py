@@ -39,8 +39,6 @@ def connect(settings: LinkSettings) -> Link:
 
 
 class RpcLink(Link):
-    """The link of backend=rpc."""
-
     def __init__(self, settings: LinkSettings) -> None:
         global _link
         super().__init__(settings)

@@ -12,8 +12,6 @@ _alive: list["TorchStore"] = []
 
 
 class TorchStore(dist.Store):
-    """The run's store, in the form that torch's process groups and RPC take."""
-
     def __init__(self, store: Store) -> None:
         super().__init__()
         self._store = store

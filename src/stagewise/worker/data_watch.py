@@ -24,8 +24,6 @@ _EVENT = struct.Struct("iIII")  # inotify's: watch, mask, cookie, length of the 
 
 
 class WatchedDatasets(Datasets):
-    """Datasets that note what they touch while they are opened and sampled."""
-
     def __init__(self, spec: Spec, fitted: dict[str, Any] | None) -> None:
         self.watch = DataWatch(spec.topology.sync)
         with self.watch.watching(is_sampling=False):

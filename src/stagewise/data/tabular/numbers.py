@@ -67,7 +67,6 @@ class Numbers:
         return pc.match_substring_regex(cells, _NUMBER[style])
 
     def is_numeric(self, key: str) -> bool:
-        """Return whether most of the column's values are numbers."""
         cells = self._table.columns[key]
         if pc.all(self._matches(key, "point")).as_py():
             return True

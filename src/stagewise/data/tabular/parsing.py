@@ -27,8 +27,6 @@ _SPACES = " \t\v\f\x1c\x1d\x1e\x1f"
 
 
 class Parser:
-    """Reads the rows below a header."""
-
     def __init__(self, file: Path, delimiter: str, header: Row) -> None:
         self._file, self._delimiter, (self._header_line, names) = file, delimiter, header
         self._width, self._named_width = len(names), max(number for number, name in enumerate(names, 1) if name)

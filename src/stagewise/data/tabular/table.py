@@ -30,8 +30,6 @@ def slices(cells: Any) -> Iterator[tuple[int, Any]]:
 
 @dataclass(frozen=True)
 class Table:
-    """A CSV file as columns of text, with the line that each row stood on."""
-
     file: Path
     delimiter: str
     names: dict[str, str]  # as the file spells them, by header key

@@ -28,8 +28,6 @@ _MASKING = {"eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "index_p
 
 
 class LossProbe:
-    """Calls the loss on what a pass through the model has given."""
-
     def __init__(self, loss: Loss, found: ModelFindings) -> None:
         self._loss, self._found = loss, found
         leaf = WeakTensorKeyDictionary()

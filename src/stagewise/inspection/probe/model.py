@@ -28,8 +28,6 @@ from stagewise.planning.plan import Layer
 
 @dataclass
 class ModelFindings:
-    """What one pass through the model has shown."""
-
     trial: Trial
     outputs: Three = (None, None, None)
     layout: Layout = None

@@ -80,7 +80,6 @@ def by_shape(values: Three, layout: Layout) -> Layout:
 
 
 def is_alike(one: Any, other: Any) -> bool:
-    """Tell whether two values are equal up to rounding."""
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
         ones, others = parts_of(one), parts_of(other)
         if ones is None or others is None:

@@ -75,7 +75,6 @@ class StandIns(TorchFunctionMode):
         return self._small[key]
 
     def is_large(self, tensor: Tensor) -> bool:
-        """Tell whether it is a large parameter, or a view of one."""
         return _memory_of(tensor) in self._by_memory
 
     def rewritten(self) -> list[nn.Parameter]:

@@ -48,8 +48,6 @@ class Graph:
 
 @dataclass
 class TracedModule:
-    """What worker 0 gives every worker, as `ResolvedModel.tracing`."""
-
     training: Graph
     evaluation: Graph
     starts: dict[str, tuple[int, int]]  # each layer's name, with the place of its first step in each graph

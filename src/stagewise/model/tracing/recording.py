@@ -27,8 +27,6 @@ _MOST_FRAMES = 3
 
 
 class Recording:
-    """The graph of one forward, while it runs."""
-
     def __init__(self, model: nn.Module, left_over: Any, hashes_sizes: bool) -> None:
         """Start an empty graph. `left_over` has the tensors of earlier traces, which a forward must not read again."""
         self.provenance = Provenance(model)

@@ -44,7 +44,6 @@ class Replay:
         return callee, reader(step.arguments, self._model, options.device)
 
     def run(self, values: Values) -> None:
-        """Run the steps, and add their results to `values`."""
         for step, callee, read, spent in self._steps:
             if not all(bool(values.get(number)) == holds for number, holds in step.when):
                 pass

@@ -26,8 +26,6 @@ _FUSING_DEVICES = ("cpu", "cuda", "xpu", "mps")  # a plug-in may lack the kernel
 
 
 class ShardOptimizer:
-    """The optimizer and the learning-rate schedule of some parameters."""
-
     def __init__(self, spec: Spec, parameters: Mapping[str, nn.Parameter]) -> None:
         self.parameters, self._seed = parameters, spec.seed
         self._names = {id(parameter): name for name, parameter in parameters.items()}

@@ -32,8 +32,6 @@ _WORTH_SHOWING = re.compile(r"Resolved|Downloading|Prepared|Installed|Installing
 
 @dataclass(frozen=True)
 class Payload:
-    """What every host needs for a job."""
-
     library: Tree
     code: Future[Tree]  # the user's files, once they may leave
     packages: Packages

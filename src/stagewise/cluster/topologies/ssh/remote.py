@@ -19,8 +19,6 @@ from stagewise.net.multiplexer import Multiplexer
 
 @dataclass(frozen=True)
 class Session:
-    """A host whose agent is running."""
-
     connection: Connection
     tunnel: Multiplexer
     serving: protocol.Serving
