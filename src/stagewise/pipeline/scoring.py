@@ -57,7 +57,6 @@ class Scoring:
         self._roots[microbatch] = self._record(terms, output, target)
 
     def roots(self, microbatch: int) -> Roots:
-        """Return the roots of the micro-batch's backward pass."""
         return self._roots.pop(microbatch)
 
     def totals(self) -> dict[str, float]:

@@ -85,7 +85,6 @@ class Monitor:
         return is_best
 
     def state(self) -> dict[str, Any]:
-        """Return the monitor's fields of `TrainingState`."""
         return {
             "val_loss": self.val_loss,
             "best_val_loss": self._best_val_loss,

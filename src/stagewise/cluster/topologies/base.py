@@ -39,7 +39,6 @@ class Topology(ABC):
         return []
 
     def addresses(self, pool: HostPool, spec: Spec, plan: Plan) -> dict[Host, HostAddress]:
-        """Return the address on which each host's workers listen."""
         return choose_addresses(pool, spec, self.route_from)
 
     def route_from(self, host: Host) -> str | None:
