@@ -126,9 +126,12 @@ trainer:
 
 generate:
   prompt: null  # the one prompt, whose answer is streamed to the terminal. Default: the prompts in data.path
-  max_new_tokens: 256  # the longest answer
+  system: null  # a system prompt, for the prompts that have none
+  max_new_tokens: null  # the longest answer. Default: as the model's generation_config.json says, or else 256
+  stop: []  # an answer ends before the first of these texts
   temperature: 0.0  # 0 takes the likeliest token; above that, tokens are drawn, as the seed decides
-  top_p: 1.0  # draw only among the likeliest tokens that together have this probability
+  top_p: null  # draw only among the likeliest tokens that together have this probability. Default: the model's own, or else 1
+  config: {}  # changes to the model's generation_config.json, as +generate.config.repetition_penalty=1.1
 
 plan:
   gflops: null  # what each worker reaches in matrix products, in GFLOP/s. Default: as measured here

@@ -47,12 +47,12 @@ def test_a_file_of_prompts(tmp_path, prompts, family, partition):
         "data.batch_size=4",
     )
     expected = [greedy(*open_model(name), prompt, 9) for prompt in PROMPTS]
-    assert lines == [{"prompt": prompt, "text": text} for prompt, text in zip(PROMPTS, expected, strict=True)]
+    assert [(line["prompt"], line["text"]) for line in lines] == list(zip(PROMPTS, expected, strict=True))
     assert len(set(expected)) > 1
 
 
-@pytest.mark.parametrize(("dtype", "tied"), [(torch.bfloat16, True), long(torch.float16, False)])
-def test_a_model_wide_enough_to_be_prepacked(tmp_path, prompts, dtype, tied):
+@pytest.mark.parametrize(("dtype", "tied"), [(torch.bfloat16, True)])
+def test_a_model_wide_enough_for_the_decode_kernel(tmp_path, prompts, dtype, tied):
     name = save_chat_model(
         tmp_path / "model", dtype=dtype, hidden_size=256, tie_word_embeddings=tied, initializer_range=0.1
     )

@@ -5,7 +5,7 @@ import json
 from torch.nn import functional
 
 from stagewise.data.prompts import Prompt
-from stagewise.generation.sampling import Settings
+from stagewise.generation.settings import Settings
 from stagewise.training.objective import Objective
 
 PROMPTS = [[4, 10, 11, 2, 5], [4, 12, 2, 5], [4, 13, 14, 15, 2, 5]]

@@ -2,6 +2,7 @@
 
 import importlib
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,8 +21,12 @@ def without_hub_kernels() -> AbstractContextManager[object]:
     return mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal)
 
 
-def logits_processors(model: Any, fields: dict[str, Any], start: int, prompt: Any) -> Any:
-    """Return the processors that `model.generate` would use, for an answer that begins at position `start`."""
-    config = importlib.import_module("transformers").GenerationConfig(**fields)
+def logits_processors(fields: dict[str, Any], prompt: list[int], start: int, vocabulary: int) -> Any:
+    """Return the processors that `generate` would use with these settings, for an answer from position `start` on."""
+    transformers, torch = map(importlib.import_module, ("transformers", "torch"))
+    model, config = transformers.GenerationMixin(), transformers.GenerationConfig(**fields)
+    has_encoder = config.decoder_start_token_id is not None
+    model.config = SimpleNamespace(is_encoder_decoder=has_encoder, vocab_size=vocabulary)
+    model.config.get_text_config = lambda: model.config
     model._prepare_special_tokens(config, device="cpu", batch_size=1)
-    return model._get_logits_processor(config, start, prompt, device="cpu")
+    return model._get_logits_processor(config, start, torch.tensor([prompt], dtype=torch.long), device="cpu")

@@ -232,6 +232,10 @@ def _check_action(spec: Spec) -> None:
 
 
 def _check_generate(spec: Spec) -> None:
+    if spec.generate.prompt is not None and not spec.generate.prompt.strip():
+        raise StagewiseError("generate.prompt is empty. Give it some text.")
+    if "" in spec.generate.stop:
+        raise StagewiseError("generate.stop has an empty text, before which every answer would end. Drop that.")
     if spec.generate.prompt is None and not (spec.data.predict or {}).get("path"):
         raise StagewiseError(
             f"action={spec.action} needs a prompt. Add 'generate.prompt=\"YOUR TEXT\"', or name a file of prompts "

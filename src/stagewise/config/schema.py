@@ -60,12 +60,18 @@ class AdapterSpec:
     merge: bool = False
 
 
+DEFAULT_NEW_TOKENS = 256
+
+
 @dataclass(frozen=True)
 class GenerateSpec:
     prompt: str | None = None
-    max_new_tokens: Count = 256
+    system: str | None = None
+    max_new_tokens: Count | None = None
+    stop: tuple[str, ...] = ()
     temperature: Amount = 0.0
-    top_p: Annotated[float, Bounds(0, 1, low_allowed=False)] = 1.0
+    top_p: Annotated[float, Bounds(0, 1, low_allowed=False)] | None = None
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)

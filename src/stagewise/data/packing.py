@@ -1,7 +1,7 @@
 """Lays sequences end to end, as the input of a model that huggingface/packed.py has prepared.
 
 input_ids, position_ids   [1, tokens]; positions start again with each sequence
-spans                     a row for each: its tokens here, the position of the first, and its slot in the cache
+spans                     a row for each, with the fields of `Span` in huggingface/kv_cache.py
 scored                    the places whose next token is wanted
 """
 
@@ -17,17 +17,20 @@ from stagewise.data.microbatches import Microbatches
 NO_SLOT = -1
 
 
-def packed_input(
-    sequences: Sequence[Tensor], scored: Tensor | None = None, starts: Sequence[int] = (), slots: Sequence[int] = ()
-) -> dict[str, Tensor]:
-    """Lay the sequences end to end. By default, the last position of each is scored, and nothing is cached."""
-    lengths, starts = list(map(len, sequences)), starts or [0] * len(sequences)
-    positions = [torch.arange(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+def packed_input(sequences: Sequence[Tensor], scored: Tensor | None = None) -> dict[str, Tensor]:
+    """Lay whole sequences end to end. By default, the last position of each is scored."""
+    spans = [(len(sequence), 0, NO_SLOT, NO_SLOT) for sequence in sequences]
+    return spanned_input(torch.cat(list(sequences)), spans, scored)
+
+
+def spanned_input(tokens: Tensor, spans: Sequence[tuple[int, ...]], scored: Tensor | None = None) -> dict[str, Tensor]:
+    """Return the input for tokens that `spans` divide. By default, the last position of each span is scored."""
+    rows = torch.tensor(spans)
     return {
-        "input_ids": torch.cat(list(sequences))[None],
-        "position_ids": torch.cat(positions)[None],
-        "spans": torch.tensor(list(zip(lengths, starts, slots or [NO_SLOT] * len(lengths), strict=True))),
-        "scored": torch.tensor(lengths).cumsum(0) - 1 if scored is None else scored,
+        "input_ids": tokens[None],
+        "position_ids": torch.cat([torch.arange(start, start + length) for length, start, *_ in spans])[None],
+        "spans": rows,
+        "scored": rows[:, 0].cumsum(0) - 1 if scored is None else scored,
     }
 
 

@@ -12,6 +12,7 @@ from stagewise.common.extras import library
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.library import AUTO_CLASSES
 from stagewise.huggingface.packed import pack_model
+from stagewise.huggingface.rope import rotate_sequences_apart
 
 
 def from_config(
@@ -35,6 +36,8 @@ def from_config(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(model.get_parameter(name).detach().clone()))
         model.all_tied_weights_keys.pop(name, None)
+    if task == "causal_lm":
+        rotate_sequences_apart(model)
     if packed:
         pack_model(model)
     return model

@@ -15,11 +15,12 @@ _in_use: list["KVCache"] = []
 
 
 class Span(NamedTuple):
-    """The tokens that one sequence has in a pass: their number, the position of the first, and the sequence's slot."""
+    """The tokens that one sequence has in a pass."""
 
     length: int
-    start: int
-    slot: int
+    start: int  # the position of the first
+    slot: int  # the sequence's place in the cache
+    source: int  # the slot that holds the positions before `start`; they are copied if it is another
 
 
 class KVCache:
@@ -58,31 +59,74 @@ class LayerCache:
                 room[:had_slots, :, :had_length] = old
             self._held = larger
 
-    def prefill(self, key: Tensor, value: Tensor, spans: tuple[Span, ...]) -> None:
-        self._make_room((key, value), spans)
-        for held, new in zip(self._held, (key, value), strict=True):
-            for span, piece in zip(spans, new[0].split([span.length for span in spans], 1), strict=True):
-                held[span.slot, :, : span.length] = piece
-
-    def decode(
+    def attend(
         self, query: Tensor, key: Tensor, value: Tensor, spans: tuple[Span, ...], window: int | None, attention: Any
     ) -> Tensor:
-        """Cache one new token for each sequence, and return its attention output. Slots must be in rising order."""
+        """Cache the spans' keys and values, and return their attention output, with the heads on the third axis."""
         self._make_room((key, value), spans)
+        if len(spans) == 1 and _decoded(spans):
+            return self._decode_one(query, key, value, spans[0], window, attention)
+        count = _decoded(spans)
+        sizes = [count, *(span.length for span in spans[count:])]
+        first, *others = zip(*(part.split_with_sizes(sizes, 2) for part in (query, key, value)), strict=True)
+        results = [self._decode(first, spans[:count], window, attention)] if count else []
+        # In order, since a span may copy what an earlier one of this pass has written.
+        results += [
+            self._prefill(own, span, window, attention) for own, span in zip(others, spans[count:], strict=True)
+        ]
+        return torch.cat(results, 1) if len(results) > 1 else results[0]
+
+    def _prefill(self, parts: tuple[Tensor, ...], span: Span, window: int | None, attention: Any) -> Tensor:
+        (query, *new), end = parts, span.start + span.length
+        for held, piece in zip(self._held, new, strict=True):
+            if span.source != span.slot:
+                held[span.slot, :, : span.start] = held[span.source, :, : span.start]
+            held[span.slot, :, span.start : end] = piece[0]
+        mask = None
+        if span.start or (window and end > window):
+            mask = _visible(torch.arange(span.start, end, device=query.device)[:, None], end, window)
+        return attention(query, *(held[span.slot, None, :, :end] for held in self._held), mask).transpose(1, 2)
+
+    def _decode(self, parts: tuple[Tensor, ...], spans: tuple[Span, ...], window: int | None, attention: Any) -> Tensor:
+        query, *new = parts
         slots, positions, mask = _places(spans, window, query.device)
         first, last = spans[0].slot, spans[-1].slot
         seen = []
-        for held, new in zip(self._held, (key, value), strict=True):
-            held[slots, :, positions] = new[0].transpose(0, 1)
+        for held, piece in zip(self._held, new, strict=True):
+            held[slots, :, positions] = piece[0].transpose(0, 1)
             seen.append(held[slice(first, last + 1) if last - first < len(spans) else slots, :, : mask.shape[3]])
         # The query heads that share a key are laid along the axis of positions.
-        grouped = query[0].transpose(0, 1).reshape(len(spans), key.shape[1], -1, query.shape[3])
+        grouped = query[0].transpose(0, 1).reshape(len(spans), seen[0].shape[1], -1, query.shape[3])
         return attention(grouped, *seen, mask).reshape(1, len(spans), query.shape[1], -1)
+
+    def _decode_one(
+        self, query: Tensor, key: Tensor, value: Tensor, span: Span, window: int | None, attention: Any
+    ) -> Tensor:
+        """Do what `_decode` does with no mask and no indexing, which take longer than one answer's arithmetic."""
+        first = max(0, span.start + 1 - window) if window else 0
+        keys, values = (held[span.slot : span.slot + 1, :, first : span.start + 1] for held in self._held)
+        keys.narrow(2, -1, 1).copy_(key)
+        values.narrow(2, -1, 1).copy_(value)
+        grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
+        return attention(grouped, keys, values, None, causal=False).reshape(1, 1, query.shape[1], -1)
+
+
+@functools.lru_cache(maxsize=1)
+def _decoded(spans: tuple[Span, ...]) -> int:
+    """Return how many of the first spans can be decoded together: each adds one token to its slot, and slots rise."""
+    for count, span in enumerate(spans):
+        if span.length > 1 or span.source != span.slot or (count and span.slot < spans[count - 1].slot):
+            return count
+    return len(spans)
 
 
 @functools.lru_cache(maxsize=1)
 def _places(spans: tuple[Span, ...], window: int | None, device: torch.device) -> tuple[Tensor, ...]:
-    _, positions, slots = torch.tensor(spans).unbind(1)
-    distance = positions[:, None, None, None] - torch.arange(int(positions.max()) + 1)
-    mask = (distance >= 0) & (distance < window) if window else distance >= 0
+    positions, slots = torch.tensor([(span.start, span.slot) for span in spans]).unbind(1)
+    mask = _visible(positions[:, None, None, None], int(positions.max()) + 1, window)
     return slots.to(device), positions.to(device), mask.to(device)
+
+
+def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
+    distance = positions - torch.arange(length, device=positions.device)
+    return (distance >= 0) & (distance < window) if window else distance >= 0

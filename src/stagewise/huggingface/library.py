@@ -1,4 +1,4 @@
-"""The auto classes by task, and a helper for error messages, which this package's modules share."""
+"""The auto classes by task, and small helpers, which this package's modules share."""
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
@@ -7,6 +7,11 @@ AUTO_CLASSES = {
     "seq2seq_lm": "AutoModelForSeq2SeqLM",
     "audio_classification": "AutoModelForAudioClassification",
 }
+
+
+def listed(tokens: int | list[int] | None) -> list[int]:
+    """Return an `eos_token_id` as a list."""
+    return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
 
 
 def first_line(error: BaseException) -> str:

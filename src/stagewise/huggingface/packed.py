@@ -57,9 +57,7 @@ def attend(
     spans, window = _on_host(packed_spans), sliding_window
     attention = functools.partial(_attention, dropout=dropout, scale=scaling, softcap=softcap)
     if spans[0].slot != NO_SLOT:
-        if spans[0].start > 0:
-            return cache_of(module).decode(query, key, value, spans, window, attention), None
-        cache_of(module).prefill(key, value, spans)
+        return cache_of(module).attend(query, key, value, spans, window, attention), None
     lengths = [span.length for span in spans]
     pieces = zip(*(part.split(lengths, 2) if len(spans) > 1 else [part] for part in (query, key, value)), strict=True)
     results = [attention(q, k, v, _window_mask(q, window)).transpose(1, 2) for q, k, v in pieces]
@@ -88,16 +86,22 @@ def _attention(
     dropout: float,
     scale: float | None,
     softcap: float | None,
+    causal: bool = True,
 ) -> Tensor:
-    """Compute attention, which is causal unless there is a mask."""
+    """Compute attention, which is `causal` unless there is a mask."""
+    causal = causal and mask is None
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and (softcap or not query.is_cpu):  # on a GPU, shared heads would rule the fast kernels out
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     if not softcap:
         return functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=groups > 1
+            query, key, value, mask, dropout, is_causal=causal, scale=scale, enable_gqa=groups > 1
         )
     scores = torch.tanh(query @ key.transpose(2, 3) * ((scale or query.shape[3] ** -0.5) / softcap)) * softcap
-    mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).tril() if mask is None else mask
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(3, dtype=torch.float32).to(value.dtype)
+    mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).tril() if causal else mask
+    weights = (
+        (scores if mask is None else scores.masked_fill(~mask, -torch.inf))
+        .softmax(3, dtype=torch.float32)
+        .to(value.dtype)
+    )
     return functional.dropout(weights, dropout) @ value

@@ -18,6 +18,7 @@ from stagewise.huggingface.chat_template import ChatTemplate
 from stagewise.huggingface.conversion import sketch_of
 from stagewise.huggingface.folder import CONFIG, companions, find_folder
 from stagewise.huggingface.library import AUTO_CLASSES, first_line
+from stagewise.huggingface.rope import is_dynamic
 from stagewise.storage.cache import digest_of_files
 
 _NOT_SETTINGS = ("architectures", "dtype", "_name_or_path")
@@ -83,7 +84,13 @@ class PretrainedSource:
 
     @property
     def positions(self) -> int:
+        if is_dynamic(self.config):  # its frequencies stretch to any length
+            return _UNLIMITED
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
 
     @property
     def max_length(self) -> int:

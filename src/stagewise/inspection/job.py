@@ -26,10 +26,8 @@ DEFAULT_STEPS = 60
 
 
 def inspect_job(order: Inspect, datasets: Datasets, phase: Callable[[str], None]) -> Inspection:
-    if order.spec.action_traits.generates and not (datasets.processor or order.data_info.get("vocabulary") == 256):
-        raise StagewiseError(
-            "action=generate needs a language model: model=huggingface, or a run that was trained on data=text."
-        )
+    if order.spec.action_traits.generates:
+        datasets.generation_settings(order.data_info)  # so that bad ones are refused before the weights are read
     check_imports(order.spec)
     batch = datasets.sample()
     info = DataInfo(datasets.main, batch, order.data_info)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stagewise.common.extras import library
+from stagewise.kernels.decode import DecodeProduct, is_decoding
 from stagewise.kernels.products import add_product, project, uses_onednn
 
 _NF4_BLOCK = 64  # entries that share one scale
@@ -41,8 +42,18 @@ class Matrix(ABC):
         for part in _tiles(self.shape, self.device):
             yield part, self.rows(part.start, part.stop, dtype)
 
+    def stored(self) -> tuple[Tensor, ...]:
+        """Return the tensors that the decode kernel reads, or none if it does not know this format."""
+        return ()
+
+    @functools.cached_property
+    def _decode(self) -> DecodeProduct | None:
+        return DecodeProduct(self.shape, *parts) if (parts := self.stored()) else None
+
     def project(self, rows: Tensor) -> Tensor:
         """Return `rows @ matrix.T`."""
+        if is_decoding() and self._decode and (output := self._decode(rows)) is not None:
+            return output
         count, is_mkl = rows.shape[0], rows.is_cpu and not uses_onednn()
         if count in _FEW_ROWS and is_mkl and rows.dtype is torch.float32:
             # With few rows, as in decoding, MKL is faster with the weight on the left and a full vector on the right.
@@ -103,6 +114,9 @@ class Floats(Matrix):
     def take(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.embedding(self.values, indices).to(dtype)
 
+    def stored(self) -> tuple[Tensor, ...]:
+        return (self.values,)
+
     def tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         if dtype == self.values.dtype:
             return iter([(slice(0, self.shape[0]), self.values)])
@@ -128,6 +142,9 @@ class Int8(Matrix):
 
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         return self._codes[start:stop].float().mul_(self._scales[start:stop]).to(dtype)
+
+    def stored(self) -> tuple[Tensor, ...]:
+        return self._codes, self._scales
 
 
 class Nf4(Matrix):
@@ -155,6 +172,9 @@ class Nf4(Matrix):
             self._codes[blocks].view(-1, 1), scales, _NF4_BLOCK, "nf4", (len(scales), _NF4_BLOCK), dtype
         )
         return values.view(-1)[begin % _NF4_BLOCK :][: end - begin].view(stop - start, -1)
+
+    def stored(self) -> tuple[Tensor, ...]:
+        return self._codes, self._scales, library("bitsandbytes.functional").get_4bit_type("nf4", device="cpu")
 
 
 def compact(values: Tensor, form: str, device: torch.device) -> Matrix:

@@ -85,7 +85,7 @@ def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> list[str]:
     sent["prompts" if traits.generates else "inputs"] = listing(inputs)
     if traits.generates:
         sent["generated tokens"] = (
-            f"worker {plan.loss_worker} chooses them, and gets the prompts too if the model has a repetition penalty"
+            f"worker {plan.loss_worker} chooses them, and gets the prompts too if a generation setting reads them"
             if _samples_elsewhere(spec, plan)
             else ""
         )

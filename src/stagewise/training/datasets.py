@@ -12,6 +12,9 @@ from stagewise.data.chats.store import Chats
 from stagewise.data.loader import Batch, Loader
 from stagewise.data.prompts import Prompts
 from stagewise.data.samples import Samples
+from stagewise.errors import StagewiseError
+from stagewise.generation.settings import Settings, settings_for, settings_for_bytes
+from stagewise.huggingface.rope import static_length
 from stagewise.huggingface.source import PretrainedSource
 
 
@@ -51,8 +54,21 @@ class Datasets:
         loader.needs_targets = self._spec.action_traits.needs_targets
         if isinstance(loader.dataset, Chats) and self.processor and loader.needs_targets:
             settings = self.processor.config.get_text_config()
-            loader.dataset.reads_last_token = bool(getattr(settings, "output_router_logits", False))
+            counts_length = static_length(self.processor.config) is not None
+            loader.dataset.reads_last_token = counts_length or bool(getattr(settings, "output_router_logits", False))
         return loader
+
+    def generation_settings(self, facts: dict[str, Any]) -> Settings:
+        """Return the settings of an action whose data is prompts. `facts` are those of the data it was trained on."""
+        if self.processor:
+            is_plain = self.main.dataset.has_template and self.processor.template.is_plain
+            return settings_for(self._spec.generate, self.processor, [self.processor.template.end_token] * is_plain)
+        if facts.get("vocabulary") != 256:
+            raise StagewiseError(
+                f"action={self._spec.action} needs a language model: model=huggingface, or a run that was trained on "
+                "data=text."
+            )
+        return settings_for_bytes(self._spec.generate, facts["length"])
 
     def reopened(self, batch_size: int) -> Loader:
         """Return another loader of the main dataset, whose reading leaves `main` as it is."""

@@ -12,6 +12,7 @@ from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch, Loader
 from stagewise.data.microbatches import Microbatches, join, split
 from stagewise.generation.generator import Generator
+from stagewise.generation.passes import GenerationPasses
 from stagewise.kernels.routing import route_frozen
 from stagewise.messages.control import Control, Stopped
 from stagewise.messages.protocol import Caveat, Progress, Traced
@@ -66,7 +67,8 @@ class Engine:
         self.shard = self._build_layers(builder, devices, tensors)
         self.pipeline = Pipeline(spec, plan, self.shard, devices, exchange, self.caveat)
         self.commands = self.pipeline.commands
-        self.generator = objective.generator = Generator(self.pipeline, builder, self._leave_training)
+        self._generation = GenerationPasses(self.pipeline, builder, self._leave_training)
+        self.generator = objective.generator = Generator(self._generation, control)
         self.update = Update(spec, plan, self.shard, self.pipeline.ties, exchange) if trains else None
         self._guard: BufferGuard | None = None
 
@@ -112,8 +114,8 @@ class Engine:
             CommandKind.EVALUATE: self._infer,
             CommandKind.PREDICT: self._infer,
             CommandKind.FORWARD: self._forward,
-            CommandKind.GENERATE: lambda command: self.generator.run_pass(command)(),
-            CommandKind.FREE_CACHE: self.generator.free_cache,
+            CommandKind.GENERATE: lambda command: self._generation.begin(command)(),
+            CommandKind.FREE_CACHE: self._generation.free_cache,
             CommandKind.OBSERVE: self._observe,
             CommandKind.MEASURE: self._measure,
             **others,

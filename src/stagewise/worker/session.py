@@ -78,8 +78,8 @@ class WorkerSession:
             )
             checkpointer = Checkpointer(engine, tensors, self._control)
             checkpointer.restore(order.resumed)
-            if self._spec.action_traits.generates:
-                engine.generator.get_ready()
+            if self._spec.action_traits.generates:  # so that loading does not count as the first answer's time
+                self._exchange.total("ready", range(self._plan.workers), None)
             samples = WorkerSamples(engine) if self._spec.action_traits.verifies else None
             context = self._context(order, engine, checkpointer, datasets, samples) if self._rank == 0 else None
             self._control.send(protocol.Ready(self._own_code() if order.compare_code else {}))

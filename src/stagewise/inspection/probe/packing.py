@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewise.data.packing import packed_input
+from stagewise.data.packing import packed_input, spanned_input
 from stagewise.huggingface.conversion import sketch_for
 from stagewise.huggingface.head import Head
-from stagewise.huggingface.kv_cache import KVCache
+from stagewise.huggingface.kv_cache import KVCache, Span
 from stagewise.huggingface.packed import pack_model
 from stagewise.inspection.probe.stand_ins import LARGE, StandIns
 from stagewise.inspection.probe.state import keeps_state
@@ -68,10 +68,12 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _ways(model: Any, chats: list[Tensor], alone: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    head, slots = Head(model), range(len(chats))
+    head = Head(model)
     yield head.logits(model(**packed_input(chats, torch.arange(sum(_LENGTHS))))), torch.cat(alone)
-    model(**packed_input([chat[:-1] for chat in chats], slots=slots))
-    last = packed_input([chat[-1:] for chat in chats], None, [length - 1 for length in _LENGTHS], slots)
+    starts = [Span(len(chat) - 1, 0, slot, slot) for slot, chat in enumerate(chats)]
+    model(**spanned_input(torch.cat([chat[:-1] for chat in chats]), starts))
+    ends = [span._replace(length=1, start=span.length) for span in starts]
+    last = spanned_input(torch.cat([chat[-1:] for chat in chats]), ends)
     yield head.logits(model(**last)), torch.stack([logits[-1] for logits in alone])
 
 

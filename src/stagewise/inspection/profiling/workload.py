@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stagewise.config.schema import Spec
+from stagewise.config.schema import DEFAULT_NEW_TOKENS, Spec
 from stagewise.data.packing import pack, packed_input
 from stagewise.planning.costs import FLOPS_PER_ELEMENT, LOGITS_AT_ONCE, PROMPT_TOKENS, LayerProfile, cache_room
 from stagewise.training.datasets import Datasets
@@ -44,7 +44,9 @@ def _generation_workload(spec: Spec, datasets: Datasets) -> Workload:
     assert datasets.processor
     prompts = datasets.main.dataset
     at_once = min(prompts.count, spec.data.batch_size)
-    positions = min(prompts.longest + spec.generate.max_new_tokens, datasets.processor.positions)
+    positions = min(
+        prompts.longest + (spec.generate.max_new_tokens or DEFAULT_NEW_TOKENS), datasets.processor.positions
+    )
     read_at_once = min(PROMPT_TOKENS + prompts.longest, at_once * prompts.longest)
     typical = packed_input([torch.zeros(1, dtype=torch.long)] * _DECODED)
     return Workload(typical, max(1.0, read_at_once / _DECODED), None, (at_once, cache_room(positions)))

@@ -1,0 +1,82 @@
+"""Each worker's part in generating: its stages run with its KV cache, and the last one samples the next tokens."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.common.tree import describe
+from stagewise.devices.allocator import release_freed_memory
+from stagewise.devices.threads import ThreadGovernor
+from stagewise.errors import StagewiseError
+from stagewise.generation.sampler import Sampler
+from stagewise.huggingface.head import Head
+from stagewise.huggingface.kv_cache import KVCache
+from stagewise.kernels.decode import decoding
+from stagewise.pipeline.commands import Command
+from stagewise.pipeline.pipeline import Pipeline
+
+
+class GenerationPasses:
+    """Carries out GENERATE commands. Their instructions have each answer's slot and, if it is new, its sampler."""
+
+    def __init__(self, pipeline: Pipeline, builder: Any, leave_training: Callable[[], None]) -> None:
+        self.pipeline, self.builder, self._leave_training = pipeline, builder, leave_training
+        self._head = Head(builder.model) if builder.resolved.packed else None
+        self._cache, self._samplers = KVCache(), dict[int, Sampler]()
+        self._threads = None if pipeline.spec.trainer.threads else ThreadGovernor()
+
+    def free_cache(self, _: Command) -> None:
+        self._cache, self._samplers = KVCache(), {}
+        release_freed_memory()
+        if self._threads:
+            self._threads.restore()
+
+    def begin(self, command: Command) -> Callable[[], None]:
+        """Run the first stage if it is here. Return the function that does the rest, and sends worker 0 the tokens."""
+        self._leave_training()
+        with self._generating():
+            take_outputs = self.pipeline.begin_forward(command)
+
+        def finish() -> None:
+            with self._generating():
+                for output in take_outputs():
+                    tokens = self._choose(self._logits(output), command.instructions)
+                    self.pipeline.exchange.send(0, f"{command.label}/tokens", tokens)
+
+        return finish
+
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        spec = self.pipeline.spec
+        # Inference mode halves the cost of a small operation, but training could not use a tensor that a layer keeps.
+        is_inference = spec.action_traits.generates and self._head is not None and not spec.trainer.compile
+        with (
+            torch.inference_mode() if is_inference else torch.no_grad(),
+            self._cache.in_use(),
+            decoding(spec.trainer.kernels != "default"),
+            self._threads.watching() if self._threads else contextlib.nullcontext(),
+        ):
+            yield
+
+    def _logits(self, output: Any) -> Tensor:
+        output = self.builder.restore_output(output)
+        if self._head:
+            with self.pipeline.precision():
+                return self._head.logits(output)
+        logits = getattr(output, "logits", output)
+        if not (isinstance(logits, Tensor) and logits.dim() == 3):
+            raise StagewiseError(
+                f"Generating needs logits for each token, but the model gave {describe(output)}. Name them with "
+                "model.output, or use action=predict."
+            )
+        return logits[:, -1].float()
+
+    def _choose(self, logits: Tensor, instructions: list[tuple[int, dict[str, Any] | None]]) -> list[int]:
+        self._samplers |= {slot: Sampler(**arguments) for slot, arguments in instructions if arguments}
+        samplers = [self._samplers[slot] for slot, _ in instructions]
+        if all(sampler.is_greedy for sampler in samplers):  # so the logits need not leave their device
+            return logits.argmax(1).tolist()
+        return [sampler.choose(row) for sampler, row in zip(samplers, logits.cpu(), strict=True)]

@@ -1,0 +1,136 @@
+/* Multiplies a few fp32 rows by a weight that stays in its compact format, which is widened only in registers.
+ *
+ * Each output is summed in one fixed order, so it depends neither on the other rows nor on the number of threads.
+ * decode.py compiles this file, and checks what it assumes: AVX2, and a width that is a multiple of 8 (64 for NF4).
+ */
+
+#include <immintrin.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 4")
+
+enum { BF16, FP16, INT8, NF4, FP32 };
+enum { TILE = 4, ROWS = 3 };      /* weight rows and input rows whose sums fill the registers */
+enum { CHUNK_ENTRIES = 1 << 15 }; /* what a thread takes at a time */
+enum { AHEAD = 2 * TILE };        /* weight rows that are prefetched */
+
+typedef struct {
+    int64_t format, height, width;
+    const char *values;
+    const float *scales; /* one for each row in INT8, and for each 64 entries in NF4 */
+    const float *levels; /* the 16 values of NF4 */
+} Weight;
+
+typedef struct {
+    const Weight *weight;
+    const float *input;
+    float *output;
+    int64_t rows, next;
+} Job;
+
+INLINE int64_t bytes(int format, int64_t entries) {
+    return format == NF4 ? entries / 2 : format == INT8 ? entries : format == FP32 ? 4 * entries : 2 * entries;
+}
+
+/* Return the eight entries from `column` on. */
+INLINE __m256 widen(int format, const Weight *weight, int64_t row, int64_t column) {
+    int64_t entry = row * weight->width + column;
+    const void *at = weight->values + bytes(format, entry);
+    if (format == FP32)
+        return _mm256_loadu_ps(at);
+    if (format == FP16)
+        return _mm256_cvtph_ps(_mm_loadu_si128(at));
+    if (format == BF16)
+        return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(at)), 16));
+    if (format == INT8)
+        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))) * weight->scales[row];
+    /* A byte's high half comes first. The lowest three bits of a code choose within one half of the levels. */
+    __m256i codes = _mm256_srlv_epi32(_mm256_broadcastd_epi32(_mm_loadu_si32(at)),
+                                      _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24));
+    __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(weight->levels), codes);
+    __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(weight->levels + 8), codes);
+    return _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28))) * weight->scales[entry >> 6];
+}
+
+INLINE void prefetch(int format, const Weight *weight, int64_t first, int64_t entry) {
+    __builtin_prefetch(weight->values + bytes(format, (first + AHEAD) * weight->width + entry));
+}
+
+/* Multiply `rows` input rows by the TILE weight rows from `first` on. `stride` is the output's width. */
+INLINE void multiply(int format, int rows, const Weight *weight, int64_t first, const float *input, float *output,
+                     int64_t stride) {
+    __m256 sums[ROWS][TILE] = {0};
+    for (int64_t column = 0; column < weight->width; column += 8) {
+        if (format != FP32)
+            prefetch(format, weight, first, TILE * column);
+        __m256 inputs[ROWS];
+        UNROLL for (int row = 0; row < rows; row++) inputs[row] = _mm256_loadu_ps(input + row * weight->width + column);
+        UNROLL for (int part = 0; part < TILE; part++) {
+            __m256 entries = widen(format, weight, first + part, column);
+            UNROLL for (int row = 0; row < rows; row++)
+                sums[row][part] = _mm256_fmadd_ps(entries, inputs[row], sums[row][part]);
+        }
+    }
+    UNROLL for (int row = 0; row < rows; row++) {
+        __m256 *own = sums[row], all = _mm256_hadd_ps(_mm256_hadd_ps(own[0], own[1]), _mm256_hadd_ps(own[2], own[3]));
+        _mm_storeu_ps(output + row * stride, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+    }
+}
+
+INLINE void multiply_rows(int format, const Job *job, const Weight *weight, int64_t first, float *output) {
+    int64_t stride = job->weight->height;
+    for (int64_t row = 0; row < job->rows; row += ROWS) {
+        const float *input = job->input + row * weight->width;
+        if (job->rows - row >= 3)
+            multiply(format, 3, weight, first, input, output + row * stride, stride);
+        else if (job->rows - row == 2)
+            multiply(format, 2, weight, first, input, output + row * stride, stride);
+        else
+            multiply(format, 1, weight, first, input, output + row * stride, stride);
+    }
+}
+
+/* Take chunks of weight rows until none is left, so that a thread on a busy core does less. */
+INLINE void work_in(int format, Job *job) {
+    const Weight weight = *job->weight;
+    int64_t chunk = TILE * (1 + CHUNK_ENTRIES / TILE / weight.width), start;
+    float widened[TILE * weight.width] __attribute__((aligned(32)));
+    const Weight tile = {FP32, TILE, weight.width, (const char *)widened, 0, 0};
+    while ((start = __atomic_fetch_add(&job->next, chunk, __ATOMIC_RELAXED)) < weight.height) {
+        for (int64_t at = start; at < start + chunk && at < weight.height; at += TILE) {
+            int64_t first = at + TILE > weight.height ? weight.height - TILE : at; /* the last tile may overlap */
+            if (job->rows <= ROWS) {
+                multiply_rows(format, job, &weight, first, job->output + first);
+                continue;
+            }
+            for (int64_t column = 0; column < weight.width; column += 8) {
+                prefetch(format, &weight, first, TILE * column);
+                UNROLL for (int part = 0; part < TILE; part++)
+                    _mm256_store_ps(widened + part * weight.width + column, widen(format, &weight, first + part, column));
+            }
+            multiply_rows(FP32, job, &tile, 0, job->output + first);
+        }
+    }
+}
+
+static void work(void *argument) {
+    Job *job = argument;
+    switch (job->weight->format) {
+    case BF16: work_in(BF16, job); break;
+    case FP16: work_in(FP16, job); break;
+    case INT8: work_in(INT8, job); break;
+    case NF4: work_in(NF4, job); break;
+    }
+}
+
+/* OpenMP's GOMP_parallel, as torch has loaded it. A second pool of threads would fight torch's for the cores. */
+void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+
+void project(const Weight *weight, const float *input, float *output, int rows, int threads) {
+    Job job = {weight, input, output, rows, 0};
+    if (threads > 1)
+        parallel(work, &job, threads, 0);
+    else
+        work(&job);
+}

@@ -1,0 +1,91 @@
+"""Compiles and calls decode.c, the product for the few rows of a decode step.
+
+torch has no product of fp32 rows and compact weights, and widening a tile in memory takes several times as long as
+reading it. The kernel needs Linux, AVX2 and a C compiler. Without one of them, the usual products run.
+"""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import StagewiseError
+from stagewise.storage.cache import cached
+
+FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.int8: 2, torch.uint8: 3}  # as in decode.c; bytes hold NF4
+_MOST_ROWS = 64  # beyond this, a product is bound by arithmetic, which the usual kernels do better
+_WIDEST = 1 << 15  # a tile lies on a thread's stack
+_FEWEST_ENTRIES = 1 << 16  # a smaller weight would not repay the compiling
+_SOURCE = Path(__file__).with_name("decode.c")
+_COMPILE = ("cc", "-O2", "-mavx2", "-mfma", "-mf16c", "-shared", "-fPIC")
+_is_decoding = False
+
+
+class _Weight(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("format", "height", "width")),
+        *((name, ctypes.c_void_p) for name in ("values", "scales", "levels")),
+    ]
+
+
+class DecodeProduct:
+    """One weight as the kernel reads it. `parts` are its values, and the scales and levels of a quantized one."""
+
+    def __init__(self, shape: tuple[int, int], *parts: Tensor) -> None:
+        (self._height, width), self._parts, values = shape, parts, parts[0]
+        step = 64 if values.dtype is torch.uint8 else 8
+        is_readable = values.dtype in FORMATS and all(part.is_cpu and part.is_contiguous() for part in parts)
+        self._weight = None
+        fits = self._height >= 4 and width % step == 0 and width <= _WIDEST and self._height * width >= _FEWEST_ENTRIES
+        if is_readable and fits and kernel():
+            self._weight = ctypes.byref(_Weight(FORMATS[values.dtype], *shape, *map(Tensor.data_ptr, parts)))
+
+    def __call__(self, rows: Tensor) -> Tensor | None:
+        """Return `rows @ weight.T`, or None if this is no case for the kernel."""
+        if not (self._weight and (count := rows.shape[0]) <= _MOST_ROWS and rows.dtype is torch.float32):
+            return None
+        rows, output = rows.contiguous(), rows.new_empty(count, self._height)
+        kernel()(self._weight, rows.data_ptr(), output.data_ptr(), count, torch.get_num_threads())
+        return output
+
+
+def is_decoding() -> bool:
+    return _is_decoding
+
+
+@contextlib.contextmanager
+def decoding(is_on: bool = True) -> Iterator[None]:
+    """Use the kernel in this context, wherever it can be used."""
+    global _is_decoding
+    before, _is_decoding = _is_decoding, is_on
+    try:
+        yield
+    finally:
+        _is_decoding = before
+
+
+@functools.cache
+def kernel() -> Any:
+    """Return the compiled function, or None if this host cannot have it."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    try:
+        parallel = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")).GOMP_parallel
+        library = cached(("decode", _COMPILE, _SOURCE.read_text()), _compile, lambda at: ctypes.CDLL(f"{at}/decode.so"))
+    except (OSError, AttributeError, subprocess.CalledProcessError, StagewiseError) as error:
+        print(f"The decode kernel is not available: {error}")
+        return None
+    ctypes.c_void_p.in_dll(library, "parallel").value = ctypes.cast(parallel, ctypes.c_void_p).value
+    library.project.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int] * 2
+    library.project.restype = None
+    return library.project
+
+
+def _compile(folder: Path) -> None:
+    subprocess.run([*_COMPILE, _SOURCE, "-o", folder / "decode.so"], check=True)
