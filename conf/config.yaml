@@ -109,6 +109,7 @@ trainer:
   epochs: null  # passes over the data; with steps too, the run ends at whichever comes first
   microbatches: ${auto:8}  # pieces of a batch that move through the stages at the same time. Default: 8, or a faster number where that cannot change the result
   allow_inexact: false  # train although no setting makes the run exact; the caveat is still given
+  share_prefixes: true  # compute a prefix that several chats of a batch have only once, where that cannot change the result
   clip_norm: null  # clip gradients to this global norm
   precision: fp32  # fp32, bf16 (autocast), or fp16 (autocast and loss scaling)
   compile: false  # run every stage's layers through torch.compile

@@ -19,7 +19,8 @@ def test_a_short_answer_has_as_exact_a_gradient_as_a_long_one(is_trained):
     wide = layer.weight.detach().double()
     for count in range(1, 8):
         hidden, labels = (torch.randn(count, 576) * 2).requires_grad_(), torch.arange(count)
-        loss, exact = head(hidden, [labels]), functional.cross_entropy(hidden.double() @ wide.T, labels)
+        loss = head(hidden, [{"labels": labels, "rows": labels}])
+        exact = functional.cross_entropy(hidden.double() @ wide.T, labels)
         (found,), (expected,) = torch.autograd.grad(loss, hidden), torch.autograd.grad(exact, hidden)
         assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
         assert (found - expected).norm() < 1e-5 * expected.norm(), count

@@ -34,10 +34,11 @@ def finishes(programs, workers, edges):
     st.lists(st.integers(0, 3), min_size=2, max_size=7),
     st.integers(1, 10),
     st.none() | st.integers(1, 12),
+    st.integers(0, 4),
 )
-def test_no_schedule_deadlocks(kind, places, microbatches, in_flight):
+def test_no_schedule_deadlocks(kind, places, microbatches, in_flight, held):
     workers = tuple(map(list(dict.fromkeys(places)).index, places))
-    passes, edges = schedule(kind, workers, microbatches, in_flight), with_skips(len(workers))
+    passes, edges = schedule(kind, workers, microbatches, in_flight, held), with_skips(len(workers))
     programs = with_transfers(passes, workers, edges)
     assert [tuple(entry for entry in own if not isinstance(entry, list)) for own in programs] == list(passes)
     assert finishes(programs, workers, edges)

@@ -244,6 +244,7 @@ class TrainerSpec:
     ema: Annotated[float, Bounds(0, 1)] | None = None
     kernels: Literal["auto", "default", "onednn"] = "auto"
     allow_inexact: bool = False
+    share_prefixes: bool = True
     chooses_microbatches: bool = False  # the user has left `microbatches` alone. stagewise fills this in
 
     def caveat_or_refusal(self, problem: str) -> str:

@@ -22,6 +22,7 @@ class Microbatches:
     inputs: list[Any]
     target: Any
     target_layout: Layout = None
+    held: int = 0  # each replica's first so many leave tensors for its later ones: see model/carried.py
 
 
 def microbatch_sizes(samples: int, wanted: int, smallest: int = 1) -> list[int]:

@@ -1,6 +1,6 @@
 """The output layer and the loss of a packed model. They work on a few positions at a time, as logits are large."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,18 @@ from stagewise.planning.costs import LOGITS_AT_ONCE
 # With fewer rows, MKL on AMD sums the gradient over the whole vocabulary in one run, which is 200 times less exact.
 _FEWEST_ROWS = 4
 
+Target = Sequence[Mapping[str, Tensor]]  # one micro-batch's, so it has one item
+
 
 class Head:
-    """The output layer and cross-entropy as one loss, of labelled positions' hidden states and each chat's labels."""
+    """The output layer and cross-entropy as one loss, of the scored places and a target of data/tree_packing.py."""
 
     def __init__(self, model: Any) -> None:
         self._layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._vocabulary = config.vocab_size
-        self._right: Tensor | int = 0
+        self._is_right = torch.zeros(0, dtype=torch.bool)  # by row, in the last call without gradients
 
     def logits(self, hidden: Tensor) -> Tensor:
         if hidden.requires_grad and len(hidden) < _FEWEST_ROWS:
@@ -35,41 +37,50 @@ class Head:
     def pieces(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         most = LOGITS_AT_ONCE * (1 if hidden.is_cpu else 8)
         count = -(-len(labels) // max(1, most // self._vocabulary))
-        return zip(hidden.chunk(count), labels.chunk(count), strict=True)
+        return zip(hidden.chunk(count), labels.chunk(count), strict=True) if count else iter(())
 
-    def denominator(self, target: Sequence[Tensor]) -> int:
-        return sum(map(len, target))
+    def denominator(self, target: Target) -> int:
+        return len(target[0]["rows"])
 
-    def accuracy(self, hidden: Tensor, target: Sequence[Tensor]) -> tuple[Tensor | int, int]:
+    def accuracy(self, hidden: Tensor, target: Target) -> tuple[Tensor | int, int]:
         """Return how many predictions were right in the last call without gradients, and out of how many."""
-        return self._right, len(hidden)
+        rows = target[0]["rows"]
+        return self._is_right[rows].sum() if len(rows) else 0, len(rows)
 
-    def __call__(self, hidden: Tensor, target: Sequence[Tensor]) -> Tensor:
-        pieces = list(self.pieces(hidden, torch.cat(list(target))))
+    def __call__(self, hidden: Tensor, target: Target) -> Tensor:
+        return -self.log_probs(hidden, target[0]["labels"])[target[0]["rows"]].mean()
+
+    def log_probs(self, hidden: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
+        """Return each row's log-probability of its label."""
+        if not (pieces := [(*piece, temperature) for piece in self.pieces(hidden, labels)]):
+            return hidden.new_zeros(0, dtype=torch.float32)
         if not torch.is_grad_enabled():
-            losses, rights = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
-            self._right = sum(rights)
+            found, rights = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
+            self._is_right = torch.cat(rights)
         elif any(parameter.requires_grad for parameter in self._layer.parameters()):
-            again = (checkpoint(self._loss, *piece, use_reentrant=False) for piece in pieces[:-1])
-            losses = (*again, self._loss(*pieces[-1]))
+            again = (checkpoint(self._plainly, *piece, use_reentrant=False) for piece in pieces[:-1])
+            found = (*again, self._plainly(*pieces[-1]))
         else:
-            losses = tuple(self._loss_with_gradient(*piece) for piece in pieces)
-        return torch.stack(losses).sum() / len(hidden)
+            found = tuple(self._with_gradient(*piece) for piece in pieces)
+        return torch.cat(found)
 
-    def _loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.logits(hidden), labels, reduction="sum")
+    def _tempered(self, hidden: Tensor, temperature: float) -> Tensor:
+        return self.logits(hidden) if temperature == 1 else self.logits(hidden) / temperature
 
-    def _evaluate(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.logits(hidden)
-        return functional.cross_entropy(logits, labels, reduction="sum"), (logits.argmax(1) == labels).sum()
+    def _plainly(self, hidden: Tensor, labels: Tensor, temperature: float) -> Tensor:
+        return -functional.cross_entropy(self._tempered(hidden, temperature), labels, reduction="none")
 
-    def _loss_with_gradient(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Compute the loss and its gradient in the logits' memory, so nothing of their size is kept or recomputed."""
-        logits = self.logits(start := hidden.detach().requires_grad_())
+    def _evaluate(self, hidden: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        logits = self._tempered(hidden, temperature)
+        return -functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
+
+    def _with_gradient(self, hidden: Tensor, labels: Tensor, temperature: float) -> Tensor:
+        """Compute the values and their gradients in the logits' memory, so nothing of that size is kept or redone."""
+        logits = self._tempered(start := hidden.detach().requires_grad_(), temperature)
         scores, places = logits.detach(), labels[:, None]
         chosen = scores.sub_(scores.amax(1, keepdim=True)).gather(1, places)
         totals = scores.exp_().sum(1, keepdim=True)
-        scores.div_(totals).scatter_add_(1, places, torch.full_like(totals, -1))
+        scores.div_(-totals).scatter_add_(1, places, torch.ones_like(totals))
         (gradient,) = torch.autograd.grad(logits, start, scores)
-        # The result has the loss's value, and `gradient` as its gradient.
-        return (totals.log() - chosen).sum() + ((hidden - hidden.detach()).float() * gradient).sum()
+        # Each result has its row's value, and that row of `gradient` as its gradient.
+        return (chosen - totals.log())[:, 0] + ((hidden - hidden.detach()).float() * gradient).sum(1)

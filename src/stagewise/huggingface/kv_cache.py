@@ -21,6 +21,7 @@ class Span(NamedTuple):
     start: int  # the position of the first
     slot: int  # the sequence's place in the cache
     source: int  # the slot that holds the positions before `start`; they are copied if it is another
+    number: int = 0  # with no cache, `source` names an earlier span of the batch by this
 
 
 class KVCache:

@@ -5,6 +5,7 @@ and its output layer is left to head.py. inspection/probe/packing.py checks that
 """
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 from stagewise.common.extras import library
 from stagewise.data.packing import NO_SLOT
 from stagewise.huggingface.kv_cache import Span, cache_of
+from stagewise.huggingface.tree_attention import attend_in_tree
 from stagewise.model.cost_counter import count_cached
 
 _ATTENTION = "stagewise_packed"
@@ -58,24 +60,14 @@ def attend(
     attention = functools.partial(_attention, dropout=dropout, scale=scaling, softcap=softcap)
     if spans[0].slot != NO_SLOT:
         return cache_of(module).attend(query, key, value, spans, window, attention), None
-    lengths = [span.length for span in spans]
-    pieces = zip(*(part.split(lengths, 2) if len(spans) > 1 else [part] for part in (query, key, value)), strict=True)
-    results = [attention(q, k, v, _window_mask(q, window)).transpose(1, 2) for q, k, v in pieces]
-    return torch.cat(results, 1) if len(results) > 1 else results[0], None
+    return attend_in_tree(module, (query, key, value), spans, window, attention, packed_spans), None
 
 
 def _on_host(spans: Tensor) -> tuple[Span, ...]:
     """Return the rows as tuples. Copying from a device waits for it, so that is done once for all layers."""
     if spans.is_cpu or "listed" not in vars(spans):
-        vars(spans)["listed"] = tuple(map(Span._make, spans.tolist()))
+        vars(spans)["listed"] = tuple(itertools.starmap(Span, spans.tolist()))
     return vars(spans)["listed"]
-
-
-def _window_mask(query: Tensor, window: int | None) -> Tensor | None:
-    length = query.shape[2]
-    if window is None or length <= window:
-        return None
-    return torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
 
 
 def _attention(
@@ -99,9 +91,7 @@ def _attention(
         )
     scores = torch.tanh(query @ key.transpose(2, 3) * ((scale or query.shape[3] ** -0.5) / softcap)) * softcap
     mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).tril() if causal else mask
-    weights = (
-        (scores if mask is None else scores.masked_fill(~mask, -torch.inf))
-        .softmax(3, dtype=torch.float32)
-        .to(value.dtype)
-    )
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    weights = scores.softmax(3, dtype=torch.float32).to(value.dtype)
     return functional.dropout(weights, dropout) @ value

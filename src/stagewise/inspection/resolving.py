@@ -17,7 +17,7 @@ from stagewise.errors import StagewiseError
 from stagewise.huggingface.conversion import sketch_for
 from stagewise.huggingface.matching import head_modules
 from stagewise.huggingface.pretrained import resolve_pretrained
-from stagewise.inspection.probe.packing import try_packing
+from stagewise.inspection.probe.packing import Verdict, try_packing
 from stagewise.kernels.products import is_linear
 from stagewise.model.adapter import Modules, inherit_adapter, resolve_adapter
 from stagewise.model.existing import ModuleBuilder
@@ -128,19 +128,22 @@ def packed_if_possible(spec: Spec, model: ResolvedModel, datasets: Datasets) -> 
     elif datasets.processor.task != "causal_lm" or model.output != "logits" or model.keywords.keys() - {"use_cache"}:
         reason = "the model is not called as a plain causal one"
     else:
-        reason, draws = _tried(model, spec.seed, trains)
+        reason, draws, limit = _tried(model, spec.seed, trains)
         if not reason:
-            has_dropout = bool(trains and model.adapter and model.adapter.dropout)
-            return dataclasses.replace(model, packed=True, draws_random=draws or has_dropout)
+            draws = draws or bool(trains and model.adapter and model.adapter.dropout)
+            # Under dropout, each chat has a prefix of its own. A plan with no data imagines chats that are all alike.
+            is_imagined = datasets.processor.only_plans and not datasets.main.source
+            limit = limit if spec.trainer.share_prefixes and not (draws or is_imagined) else 0
+            return dataclasses.replace(model, packed=True, draws_random=draws, sharing_limit=limit)
     cost = "Chats are padded, which is slower than packing them"
     if traits.generates:
         cost = "Each token needs a pass over the whole text, as no cache is used"
     return dataclasses.replace(model, notes=(*model.notes, f"{cost}: {reason}."))
 
 
-def _tried(model: ResolvedModel, seed: int, trains: bool) -> tuple[str | None, bool]:
+def _tried(model: ResolvedModel, seed: int, trains: bool) -> Verdict:
     try:
         return in_a_child(lambda: try_packing(model, seed, trains))
     except StagewiseError as error:
         print(f"Packing could not be tried: {error}")
-        return "packing could not be tried on this model (see logs/worker-0.log)", True
+        return Verdict("packing could not be tried on this model (see logs/worker-0.log)")

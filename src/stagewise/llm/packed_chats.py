@@ -1,4 +1,4 @@
-"""Supervised training on chats that lie end to end, with no padding."""
+"""Supervised training on chats that lie end to end, with no padding and with shared prefixes computed once."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from stagewise.data.loader import Batch
 from stagewise.data.microbatches import Microbatches
-from stagewise.data.packing import pack
+from stagewise.data.tree_packing import Packer, unpadded
 from stagewise.huggingface.head import Head
 from stagewise.model.loss import Loss
 from stagewise.training.objective import Objective
@@ -17,12 +17,14 @@ class PackedChats(Objective):
     """Learns what `Supervised` learns from padded chats. The model gives hidden states, and `Head` does the rest."""
 
     def divide(self, batch: Batch) -> Microbatches:
-        return pack(batch, self.spec.trainer.microbatches)
+        packer = Packer(self.spec.trainer.microbatches, self.plan.replicas, self.model.sharing_limit)
+        return packer.pack(*unpadded(batch.input, batch.target))
 
     def make_loss(self, builder: Any, device: torch.device) -> Loss:
         self._head = Head(builder.model)
         return Loss(builder.resolved, self.spec.seed, device, builder.restore_output, self._head)
 
     def for_metrics(self, output: Any, target: Any) -> Iterator[tuple[Any, Any]]:
-        for hidden, labels in self._head.pieces(output, torch.cat(target)):
-            yield self._head.logits(hidden), labels
+        for hidden, part in zip(output.split([len(part["labels"]) for part in target]), target, strict=True):
+            for rows, labels in self._head.pieces(part["rows"], part["labels"][part["rows"]]):
+                yield self._head.logits(hidden[rows]), labels

@@ -43,6 +43,7 @@ class Command:
     # `CommandQueue.issue` fills in the rest.
     label: str = ""  # starts the key of each message that the command leads to
     sizes: list[int] = field(default_factory=list)  # of the micro-batches
+    held: int = 0  # as in `Microbatches`
     inputs: list[Any] = field(default_factory=list)  # only for first stages: their replica's micro-batches
     target: Any = None  # the whole batch's target; this and the rest are only for last stages
     target_layout: Any = None
@@ -65,7 +66,7 @@ class CommandQueue:
         fields: list[dict[str, Any]] = [{"label": str(self._number), "instructions": None} for _ in range(plan.workers)]
         if pieces:
             sizes, inputs = pieces.sizes, pieces.inputs
-            command = dataclasses.replace(command, sizes=sizes)
+            command = dataclasses.replace(command, sizes=sizes, held=pieces.held)
             of_the_target = {"target": pieces.target, "target_layout": pieces.target_layout}
             fields[0]["counts"] = counts = self._count(command, pieces)
             for rank, chosen in zip(plan.counterparts(0), plan.microbatches_by_replica(len(sizes)), strict=True):

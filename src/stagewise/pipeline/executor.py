@@ -16,6 +16,7 @@ import torch
 
 from stagewise.config.layers import INPUT
 from stagewise.errors import StagewiseError, listing
+from stagewise.model.carried import Carried, Left
 from stagewise.pipeline.boundary import StageInput, StageOutput
 from stagewise.pipeline.data_parallel.reducer import Reducer
 from stagewise.pipeline.exchange import Exchange
@@ -25,7 +26,7 @@ from stagewise.pipeline.stage import Stage
 from stagewise.pipeline.ties import Ties
 from stagewise.pipeline.views import restore_views, split_views
 from stagewise.planning.plan import Edge, sources_of
-from stagewise.planning.schedule import BACKWARD, FORWARD, WAIT, WEIGHTS, Pass
+from stagewise.planning.schedule import BACKWARD, FORWARD, WAIT, WEIGHTS, Pass, backward_order
 from stagewise.planning.transfers import Launch
 from stagewise.transport.staging import all_to_device
 
@@ -37,6 +38,7 @@ class Work:
     label: str  # sets this batch's messages apart
     seed_words: tuple[object, ...]
     microbatches: range
+    held: int  # the first so many of them leave tensors for the others
     inputs: list[Any]  # only on the worker with the first stage
     scoring: Scoring | None  # only on the worker with the last stage
     keeps_outputs: bool  # the last stage's results go to `Executor.outputs`
@@ -55,7 +57,9 @@ class Executor:
         self.outputs: list[Any] = []
         self._stages, self._ranks, self._exchange, self._reducer, self._work = stages, ranks, exchange, reducer, work
         self._timeline = exchange.timeline
-        self._open: dict[tuple[int, int], tuple[list[StageInput], list[StageOutput]]] = {}
+        self._open: dict[tuple[int, int], tuple[list[StageInput], list[StageOutput], Left]] = {}
+        self._carried = Carried()
+        self._backward_of = dict(zip(work.microbatches, backward_order(work.microbatches, work.held), strict=True))
 
     def run(self, passes: Iterable[Pass | Launch]) -> None:
         for stage in self._stages.values():
@@ -64,7 +68,8 @@ class Executor:
         handlers = {FORWARD: self._forward, BACKWARD: self._backward, WEIGHTS: self._weights}
         for entry in passes:
             if isinstance(entry, Pass):
-                handlers[entry.kind](self._stages[entry.stage], self._work.microbatches[entry.microbatch])
+                with self._carried.in_use():
+                    handlers[entry.kind](self._stages[entry.stage], self._work.microbatches[entry.microbatch])
                 self._timeline.enter(None)
             else:
                 self._launch(entry)
@@ -90,7 +95,8 @@ class Executor:
         for edge in stage.incoming:
             entries.append(StageInput(arrived.pop(0), stage.device))
             values.update(zip(edge.values, restore_views(entries[-1].take()), strict=True))
-        with work.ties.handing_on_changes(stage.index, f"{work.label}/{microbatch}"):
+        collecting = self._carried.collecting(microbatch in work.microbatches[: work.held])
+        with work.ties.handing_on_changes(stage.index, f"{work.label}/{microbatch}"), collecting as left:
             stage.forward(values, (*work.seed_words, microbatch), entering)
         if stage.is_last and work.scoring:
             with stage.precision():
@@ -100,7 +106,7 @@ class Executor:
         entering()
         exits = [self._hand_on(edge, microbatch, [values[name] for name in edge.values]) for edge in stage.outgoing]
         if torch.is_grad_enabled():
-            self._open[stage.index, microbatch] = entries, exits
+            self._open[stage.index, microbatch] = entries, exits, left
 
     def _hand_on(self, edge: Edge, microbatch: int, values: list[Any]) -> StageOutput:
         try:
@@ -111,13 +117,15 @@ class Executor:
             layers = listing(sources_of(edge.values))
             raise StagewiseError(f"the output of {layers} cannot cross the cut: {error}") from None
 
-    def _backward(self, stage: Stage, microbatch: int) -> None:
-        entries, exits = self._open.pop((stage.index, microbatch))
+    def _backward(self, stage: Stage, turn: int) -> None:
+        """Run a backward pass. Its `turn` names its messages, and is its micro-batch's number unless some are held."""
+        microbatch = self._backward_of[turn]
+        entries, exits, left = self._open.pop((stage.index, microbatch))
         scoring = self._work.scoring if stage.is_last else None
-        is_last_microbatch = microbatch == self._work.microbatches[-1]
-        arrived = [self._receive(edge.target, edge, microbatch, "<") for edge in stage.outgoing]
+        is_last_microbatch = turn == self._work.microbatches[-1]
+        arrived = [self._receive(edge.target, edge, turn, "<") for edge in stage.outgoing]
         self._timeline.enter(BACKWARD, stage.index, microbatch)
-        roots: list[Any] = list(scoring.roots(microbatch)) if scoring else []
+        roots: list[Any] = [*left.roots(), *(scoring.roots(microbatch) if scoring else ())]
         for leaving in exits:
             gradients, self.terms, suspects = arrived.pop(0)
             self.suspects = self.suspects or suspects
@@ -130,9 +138,9 @@ class Executor:
         if not (self.suspects or all(is_finite(entry.gradients) for entry in entries)):
             self.suspects = stage.suspects()
         for edge, entry in zip(stage.incoming, entries, strict=True):
-            self._send(edge.source, edge, microbatch, "<", [entry.gradients, self.terms, self.suspects])
+            self._send(edge.source, edge, turn, "<", [entry.gradients, self.terms, self.suspects])
         if stage.deferral and stage.deferral.is_full:
-            self._weights(stage, microbatch)
+            self._weights(stage, turn)
 
     def _weights(self, stage: Stage, microbatch: int) -> None:
         if not stage.deferral:

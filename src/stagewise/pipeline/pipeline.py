@@ -121,13 +121,14 @@ class Pipeline:
             self.shard.train(training)
             self._training = training
         chosen = self.microbatches_of(command)
-        work = Work(command.label, self._seed_words(command), chosen, command.inputs, scoring, keeps_outputs, self.ties)
+        seed_words = self._seed_words(command)
+        work = Work(command.label, seed_words, chosen, command.held, command.inputs, scoring, keeps_outputs, self.ties)
         # Sums that left in mid-step would have no fixed place among the transfers.
         is_ordered, plan = self.exchange.link.is_ordered, self.plan
         executor = Executor(self._stages, self._ranks, self.exchange, None if is_ordered else self._reducer, work)
         if not chosen:  # a short last batch may leave a replica none
             return executor, ()
-        passes = schedule(kind, plan.stage_workers, len(chosen), plan.in_flight)
+        passes = schedule(kind, plan.stage_workers, len(chosen), plan.in_flight, command.held)
         ordered = with_transfers(passes, plan.stage_workers, plan.edges) if is_ordered else passes
         return executor, ordered[self._position]
 

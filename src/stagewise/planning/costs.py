@@ -91,6 +91,8 @@ class ModelProfile:
     process_bytes: int = 0  # that a worker takes with no layers
     tokens: int | None = None  # in a batch
     longest_ratio: float = 1.0  # the largest micro-batch, as a share of the one that was profiled
+    trunk_ratio: float = 0.0  # likewise, the shared prefixes whose activations are held for a whole step
+    shared_fraction: float = 0.0  # of a batch's tokens, which need no computing since their prefix is shared
     cache_shape: tuple[int, int] = (0, 0)  # the prompts that are answered at once, and the most positions of each
     is_packed: bool = False
     has_adapter: bool = False

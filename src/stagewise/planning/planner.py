@@ -178,7 +178,7 @@ class Planner:
         for stage in plan.stages:
             layers = [profile.layers[self._number[name]] for name in stage.layers]
             state = sum(layer.state_bytes for layer in layers) + training * training_bytes(profile, plan, stage)
-            held = most_held(actions[stage.worker], stage.index, BACKWARD)
+            held = most_held(actions[stage.worker], stage.index, BACKWARD) + profile.trunk_ratio / profile.longest_ratio
             largest = max(layer.activation_bytes for layer in layers)
             activations: float = held * sum(layer.activation_bytes for layer in layers)
             if not training:

@@ -9,6 +9,9 @@ With 3 stages and 4 micro-batches (F forward, B backward, W the weight gradients
 zero_bubble is 1f1b with short backward passes, which compute only the gradients that the stage before waits for. In a
 long step, all stages catch up on their weight gradients at the same intervals. Of the last few micro-batches, a stage
 does some early and the rest at the end, while the stages after it have work in hand.
+
+Later micro-batches may read what the first few computed. Those are then held: every stage runs that many further ahead,
+and their backward passes come last. Backward and weights passes are numbered in the order in which they run.
 """
 
 import functools
@@ -36,21 +39,25 @@ Schedule = tuple[tuple[Pass, ...], ...]
 
 
 @functools.lru_cache(maxsize=64)
-def schedule(kind: str, workers: tuple[int, ...], microbatches: int, in_flight: int | None = None) -> Schedule:
+def schedule(
+    kind: str, workers: tuple[int, ...], microbatches: int, in_flight: int | None = None, held: int = 0
+) -> Schedule:
     """Return each worker's passes in one step. `workers` holds each stage's worker; kind "forward" has no backward."""
-    orders = [
-        _stage_order(
-            kind, stage, microbatches, min(microbatches, _lead(kind, stage, workers, in_flight) or microbatches)
-        )
-        for stage in range(len(workers))
-    ]
+    stages = range(len(workers))
+    leads = [min(microbatches, held + (_lead(kind, stage, workers, in_flight) or microbatches)) for stage in stages]
+    orders = [_stage_order(kind, stage, microbatches, leads[stage]) for stage in stages]
     passes = _merge(orders, workers, backward_time=1 if kind == ZERO_BUBBLE else 2)
-    if is_ushape(workers) and (_lead(kind, 0, workers, in_flight) or microbatches) >= microbatches:
+    if is_ushape(workers) and leads[0] == microbatches:
         # However slow the links are, worker 0 then never waits for a micro-batch while it could send another.
         passes[0].sort(key=lambda entry: 1 if entry.stage else 0 if entry.kind == FORWARD else 2)
     if kind == ZERO_BUBBLE:
         passes = [_with_weights(worker_passes, microbatches, len(workers)) for worker_passes in passes]
     return tuple(map(tuple, passes))
+
+
+def backward_order(microbatches: range, held: int) -> list[int]:
+    """Return the micro-batch of each backward pass. A held one follows all that have read it."""
+    return [*microbatches[held:], *reversed(microbatches[:held])]
 
 
 def is_ushape(workers: Sequence[int]) -> bool:

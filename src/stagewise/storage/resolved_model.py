@@ -50,6 +50,7 @@ class ResolvedModel(ModelSpec):
     stored_bytes: int = 4  # of an entry in the files that the weights come from
     adapter: ResolvedAdapter | None = None
     packed: bool = False  # see huggingface/packed.py
+    sharing_limit: int = 0  # packed sequences of up to so many tokens share their prefixes; 0 if none may
     draws_random: bool = True  # false only where the trial of packing has shown that it does not
     tracing: dict[str, Any] | None = None  # the trace of `module`, if it is cut
     notes: tuple[str, ...] = ()  # for the user

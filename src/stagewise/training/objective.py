@@ -18,6 +18,7 @@ from stagewise.generation.generator import Generator
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.loss import Loss
 from stagewise.planning.plan import Plan
+from stagewise.storage.resolved_model import ResolvedModel
 
 Forward = Callable[[Microbatches, str], list[Any]]  # runs a pass for a purpose, and returns the summaries
 
@@ -26,12 +27,13 @@ class Objective:
     """The base of all objectives. A subclass defines `__call__` and `denominator`, or else its own `make_loss`."""
 
     spec: Spec
+    model: ResolvedModel
     plan: Plan
     generator: Generator  # `prepare` may generate with it
 
-    def attach(self, spec: Spec, plan: Plan) -> None:
-        """Take the spec and the plan before any other call, so that the constructor needs only the config's keys."""
-        self.spec, self.plan = spec, plan
+    def attach(self, spec: Spec, model: ResolvedModel, plan: Plan) -> None:
+        """Take these before any other call, so that the constructor needs only the config's keys."""
+        self.spec, self.model, self.plan = spec, model, plan
 
     def divide(self, batch: Batch) -> Microbatches:
         return batch.divide(self.spec.trainer.microbatches, self.plan.smallest_microbatch)

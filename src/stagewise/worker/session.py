@@ -103,7 +103,7 @@ class WorkerSession:
                 f"objective._target_={spec.objective['_target_']} gives a {type(objective).__name__}. "
                 f"Make it a subclass of {Objective.__module__}.Objective."
             )
-        objective.attach(spec, self._plan)
+        objective.attach(spec, self._model, self._plan)
         return objective
 
     def _context(

@@ -1,18 +1,20 @@
-"""Finds out whether a language model's logits stay the same when sequences are packed, and with our KV cache."""
+"""Finds out whether a language model's logits stay the same with packing, our KV cache and shared prefixes."""
 
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stagewise.data.packing import packed_input, spanned_input
+from stagewise.data.tree_packing import Packer
 from stagewise.huggingface.conversion import sketch_for
 from stagewise.huggingface.head import Head
 from stagewise.huggingface.kv_cache import KVCache, Span
 from stagewise.huggingface.packed import pack_model
+from stagewise.huggingface.rope import static_length
 from stagewise.inspection.probe.stand_ins import LARGE, StandIns
 from stagewise.inspection.probe.state import keeps_state
 from stagewise.kernels.products import is_fused_experts
@@ -23,11 +25,20 @@ from stagewise.storage.resolved_model import ResolvedModel
 _LENGTHS = (9, 4, 7)
 _WINDOWS = {"sliding_window": 3, "attention_chunk_size": 4, "window_size": 3}  # so short that they count here
 _TOLERANCE = 1e-3
+_ANY_LENGTH = 1 << 40
 _LOUDER = 30.0  # a soft cap changes only large logits
 
 
-def try_packing(resolved: ResolvedModel, seed: int, trains: bool) -> tuple[str | None, bool]:
-    """Return why the model cannot be packed, or None, and whether it draws random numbers.
+class Verdict(NamedTuple):
+    """What the trial has found."""
+
+    obstacle: str | None  # why the model cannot be packed
+    draws_random: bool = True
+    sharing_limit: int = 0  # as in `ResolvedModel`, if the model draws no random numbers
+
+
+def try_packing(resolved: ResolvedModel, seed: int, trains: bool) -> Verdict:
+    """Compare the packed model with the model as it is.
 
     Run it in a process of its own. No large weight is made, so it needs less memory than any worker does.
     """
@@ -50,17 +61,20 @@ def try_packing(resolved: ResolvedModel, seed: int, trains: bool) -> tuple[str |
     with torch.no_grad(), StandIns(model, shake=True).in_use(), NoRandomness() as draws, KVCache().in_use():
         alone = list(map(logits_of, chats))
         if trains and keeps_state(model, lambda: logits_of(chats[-1])):
-            return "this model changes its state with each call", True
+            return Verdict("this model changes its state with each call")
         # If sequences that see each other gave the same logits too, an agreement would show nothing.
         if not all(rows.isfinite().all() for rows in alone) or _agree(logits_of(torch.cat(chats)), torch.cat(alone)):
-            return "a trial could not show that packed chats stay apart in this model", True
+            return Verdict("a trial could not show that packed chats stay apart in this model")
         try:
             pack_model(model)
             agrees = all(_agree(packed, expected) for packed, expected in _ways(model, chats, alone))
         except Exception as error:
             print(f"The packed model failed: {error!r}")
-            return "this model's layers do not take what packing needs", True
-    return (None, draws.has_drawn) if agrees else ("this model does not give the same logits that way", True)
+            return Verdict("this model's layers do not take what packing needs")
+        if not agrees:
+            return Verdict("this model does not give the same logits that way")
+        limit = static_length(model.config) or _ANY_LENGTH  # beyond it, a prefix's rotation depends on what follows
+        return Verdict(None, draws.has_drawn, limit if _shares_prefixes(model, chats) else 0)
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -75,6 +89,21 @@ def _ways(model: Any, chats: list[Tensor], alone: list[Tensor]) -> Iterator[tupl
     ends = [span._replace(length=1, start=span.length) for span in starts]
     last = spanned_input(torch.cat([chat[-1:] for chat in chats]), ends)
     yield head.logits(model(**last)), torch.stack([logits[-1] for logits in alone])
+
+
+def _shares_prefixes(model: Any, chats: list[Tensor]) -> bool:
+    """Tell whether a branch gets all that it needs of its prefix through attention. A convolution would need more."""
+    second = torch.cat([chats[0][:5], chats[1]])
+    branches = [chats[0], second, torch.cat([second[:7], chats[2][:2]]), torch.cat([second[:1], chats[2]])]
+    head, lengths = Head(model), list(map(len, branches))
+    apart = head.logits(model(**packed_input(branches, torch.arange(sum(lengths)))))
+    tree = Packer(1, 1, _ANY_LENGTH).pack(branches, branches)
+    try:
+        shared = head.logits(model(**tree.inputs[0]))[tree.target[0]["rows"]]
+    except Exception as error:
+        print(f"The model failed on shared prefixes: {error!r}")
+        return False
+    return all(_agree(shared[tree.target[0]["sequences"] == n], own) for n, own in enumerate(apart.split(lengths)))
 
 
 def _with_short_windows(settings: dict[str, Any]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
         or spec.topology.traits.crosses_internet
     )
     input, target = batch.select(range(sizes[0]))
-    load = packed_workload(spec, datasets) if model.packed else None
+    load = packed_workload(spec, model, datasets) if model.packed else None
     layers, values = profile_model(builder, load.typical if load else input, run, spec.action_traits.plans_for_training)
     if load:
         add_head(layers[-1], builder, load)
@@ -72,6 +72,8 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
         process_bytes=_PROCESS_BYTES + _LIBRARY_BYTES * bool(model.name or model.adapter),
         tokens=load.batch_tokens if load else batch.tokens if model.name else None,
         longest_ratio=load.longest_ratio if load else 1.0,
+        trunk_ratio=load.trunk_ratio if load else 0.0,
+        shared_fraction=load.shared_fraction if load else 0.0,
         cache_shape=load.cache_shape if load else (0, 0),
         is_packed=model.packed,
         has_adapter=bool(model.adapter),

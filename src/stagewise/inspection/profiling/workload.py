@@ -1,15 +1,16 @@
 """Estimates what packed sequences cost. Time follows from a typical micro-batch, and memory from the longest."""
 
 import itertools
-import statistics
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stagewise.config.schema import DEFAULT_NEW_TOKENS, Spec
-from stagewise.data.packing import pack, packed_input
+from stagewise.data.packing import packed_input
+from stagewise.data.tree_packing import Packer, unpadded
 from stagewise.planning.costs import FLOPS_PER_ELEMENT, LOGITS_AT_ONCE, PROMPT_TOKENS, LayerProfile, cache_room
+from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
 
 _HEAD_SHARE = 0.6  # one large product takes less time for its operations than a block's many small ones
@@ -24,19 +25,30 @@ class Workload:
     typical: dict[str, torch.Tensor]
     longest_ratio: float
     batch_tokens: int | None
-    cache_shape: tuple[int, int] = (0, 0)  # as in `ModelProfile`
+    cache_shape: tuple[int, int] = (0, 0)  # these three are as in `ModelProfile`
+    trunk_ratio: float = 0.0
+    shared_fraction: float = 0.0
 
 
-def packed_workload(spec: Spec, datasets: Datasets) -> Workload:
+def packed_workload(spec: Spec, model: ResolvedModel, datasets: Datasets) -> Workload:
     if spec.action_traits.generates:
         return _generation_workload(spec, datasets)
-    batches = [pack(batch, spec.trainer.microbatches) for batch in itertools.islice(datasets.main.batches(), _BATCHES)]
-    inputs = [input for batch in batches for input in batch.inputs]
-    lengths = [input["input_ids"].numel() for input in inputs]
-    length, scored = round(statistics.mean(lengths)), round(statistics.mean(len(input["scored"]) for input in inputs))
-    count = min(length, batches[0].sizes[0])
-    typical = packed_input(torch.zeros(length, dtype=torch.long).tensor_split(count), torch.arange(scored))
-    return Workload(typical, max(lengths) / length, round(sum(lengths) / len(batches)))
+    packer = Packer(spec.trainer.microbatches, spec.partition.replicas, model.sharing_limit)
+    batches = [unpadded(batch.input, batch.target) for batch in itertools.islice(datasets.main.batches(), _BATCHES)]
+    packed = [packer.pack(*batch) for batch in batches]
+    lengths = [[input["input_ids"].numel() for input in batch.inputs] for batch in packed]
+    # The plan counts no micro-batches for the trunk, so a typical one has a share of it.
+    count = sum(min(packer.count, len(sequences)) for sequences, _ in batches)
+    computed, tokens = sum(map(sum, lengths)), sum(len(row) for sequences, _ in batches for row in sequences)
+    length = -(-computed // count)
+    scored = min(length, -(-sum(len(input["scored"]) for batch in packed for input in batch.inputs) // count))
+    spans = min(length, -(-len(batches[0][0]) // packer.count))
+    typical = packed_input(torch.zeros(length, dtype=torch.long).tensor_split(spans), torch.arange(scored))
+    trunk = max(sum(row[: batch.held]) for row, batch in zip(lengths, packed, strict=True))
+    longest = max(map(max, lengths))
+    return Workload(
+        typical, longest / length, round(tokens / len(batches)), (0, 0), trunk / length, 1 - computed / tokens
+    )
 
 
 def _generation_workload(spec: Spec, datasets: Datasets) -> Workload:

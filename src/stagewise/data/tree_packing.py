@@ -1,0 +1,113 @@
+"""Packs labelled sequences into micro-batches in which a shared prefix is computed once.
+
+The inputs are those of packing.py. Each micro-batch has one item in the target:
+
+labels      what is to be predicted at each scored place; a place that has several labels is scored for each
+rows        for each labelled token of the sequences, its entry in `labels`
+sequences   and the number of its sequence
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagewise.data.flat import IGNORED
+from stagewise.data.microbatches import Microbatches
+from stagewise.data.packing import NO_SLOT
+from stagewise.data.prefix_tree import NO_NODE, PrefixTree, common_length, divide, without_repeats
+from stagewise.data.samples import Array
+
+_SHORTEST_PIECE = 64  # tokens of the trunk that make a micro-batch
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Makes up to `count` micro-batches, after any for the trunk. Only sequences of up to `limit` tokens share."""
+
+    count: int
+    replicas: int
+    limit: int
+
+    def pack(self, sequences: Sequence[Tensor], labels: Sequence[Tensor], together: int = 1) -> Microbatches:
+        """Pack the sequences. If `together` is above 1, each run of that many is scored in one micro-batch."""
+        tree = PrefixTree([tokens.numpy() for tokens in sequences], self.limit)
+        wanted = [row.numpy() for row in labels]
+        units = [range(first, first + together) for first in range(0, len(sequences), together)]
+        nodes = [np.concatenate([tree.paths[number] for number in unit]) for unit in units]
+        trunk, groups = divide(nodes, _stems(tree, units, wanted), self.count, self.replicas)
+        members = [[number for unit in group for number in units[unit]] for group in groups]
+        branches = [without_repeats([trunk, *(tree.paths[n] for n in group)])[len(trunk) :] for group in members]
+        # While the trunk's first piece is computed, the later stages wait. So a piece is no longer than a branch.
+        held = min(-(-len(trunk) * len(branches) // sum(map(len, branches))), len(trunk) // _SHORTEST_PIECE)
+        pieces = np.array_split(trunk, max(1, held)) if len(trunk) else []
+        inputs, targets = [], []
+        for share in filter(len, np.array_split(np.arange(len(groups)), self.replicas)):  # each needs the trunk
+            layout = _Layout(tree, wanted)
+            everyone = [number for group in share for number in members[group]]
+            for part, scored in [*((piece, everyone) for piece in pieces), *((branches[n], members[n]) for n in share)]:
+                input, target = layout.microbatch(part, scored)
+                inputs.append(input)
+                targets.append(target)
+        return Microbatches([1] * len(inputs), inputs, targets, ["items"], len(pieces))
+
+
+def unpadded(input: dict[str, Tensor], target: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the sequences of a batch that is padded on the right, and their labels."""
+    lengths = input["attention_mask"].sum(1).tolist()
+    sequences, labels = (
+        [row[:length] for row, length in zip(part, lengths, strict=True)] for part in (input["input_ids"], target)
+    )
+    return sequences, labels
+
+
+def _stems(tree: PrefixTree, units: Sequence[range], labels: Sequence[Array]) -> list[Array]:
+    """Return each unit's nodes that the trunk may take. The last is left, so that the trunk is never all there is."""
+    stems = [tree.paths[unit[0]][: common_length([tree.paths[number][:-1] for number in unit])] for unit in units]
+    if len(units[0]) == 1:
+        return stems
+    is_scored = np.zeros(len(tree.tokens), bool)
+    is_scored[np.concatenate(tree.paths)[np.concatenate(labels) != IGNORED]] = True
+    return [stem[: np.append(is_scored[stem], True).argmax()] for stem in stems]
+
+
+class _Layout:
+    """Lays out one replica's micro-batches in order, and numbers their spans throughout."""
+
+    def __init__(self, tree: PrefixTree, labels: Sequence[Array]) -> None:
+        self._tree, self._labels = tree, labels
+        self._span_of, self._spans = np.zeros_like(tree.parents), 0
+
+    def microbatch(self, nodes: Array, sequences: list[int]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the input for the nodes, and the target for those labels of the sequences that lie on them."""
+        tree, places = self._tree, np.full_like(self._tree.parents, NO_NODE)
+        places[nodes] = np.arange(len(nodes))
+        place = places[np.concatenate([tree.paths[number] for number in sequences])]
+        label = np.concatenate([self._labels[number] for number in sequences])
+        owner = np.repeat(sequences, [len(tree.paths[number]) for number in sequences])
+        counted = (place != NO_NODE) & (label != IGNORED)
+        # Equal labels at one place are scored once.
+        _, first, rows = np.unique((place << 32 | label)[counted], return_index=True, return_inverse=True)
+        input = {
+            "input_ids": tree.tokens[nodes][None],
+            "position_ids": tree.positions[nodes][None],
+            "spans": self._as_spans(nodes),
+            "scored": place[counted][first],
+        }
+        target = {"labels": label[counted][first], "rows": rows, "sequences": owner[counted]}
+        return _as_tensors(input), _as_tensors(target)
+
+    def _as_spans(self, nodes: Array) -> Array:
+        parents = self._tree.parents[nodes]
+        firsts = np.flatnonzero(np.append(True, parents[1:] != nodes[:-1]))
+        lengths, numbers = np.diff(firsts, append=len(nodes)), self._spans + np.arange(len(firsts))
+        self._span_of[nodes], self._spans = np.repeat(numbers, lengths), self._spans + len(firsts)
+        starts = self._tree.positions[nodes[firsts]]
+        sources = np.where(starts > 0, self._span_of[parents[firsts]], NO_SLOT)
+        return np.stack([lengths, starts, np.full_like(starts, NO_SLOT), sources, numbers], 1)
+
+
+def _as_tensors(arrays: dict[str, Array]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
