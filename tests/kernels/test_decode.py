@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagewise.kernels import decode
+from stagewise.kernels.deferral import Product
 from stagewise.kernels.formats import compact
+from stagewise.kernels.frozen_weight import FrozenWeight
+from stagewise.kernels.linear import linear
 
 pytestmark = pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it needs AVX2")
 
@@ -37,11 +40,23 @@ def test_a_row_gets_the_same_bits_in_any_batch_and_with_any_threads(form):
     matrix, rows = matrix_and_rows(form, (1027, 320), 11)
     product, threads = decode.DecodeProduct(matrix.shape, *matrix.stored()), torch.get_num_threads()
     torch.set_num_threads(1)
-    alone = torch.cat([product(row[None]) for row in rows])
+    alone = torch.cat([product(row[None]) for row in rows.contiguous()])
     torch.set_num_threads(3)
-    together = product(rows)
+    together = product(rows.contiguous())
     torch.set_num_threads(threads)
     assert torch.equal(together, alone)
+
+
+@settings(max_examples=20, deadline=None)
+@given(st.sampled_from([256, 1027]), st.sampled_from([4, 8, 24]), st.integers(1, 9))
+def test_a_layer_with_a_bias_and_lora(height, rank, count):
+    matrix, rows = matrix_and_rows("nf4", (height, 320), count)
+    product = Product(FrozenWeight(matrix, matrix.shape, torch.float32), torch.randn(height), False)
+    operands = rows.contiguous()[None], product, None, (torch.randn(rank, 320), torch.randn(height, rank), 0.3)
+    with torch.no_grad():
+        expected = linear(*operands)
+        with decode.decoding():
+            torch.testing.assert_close(linear(*operands), expected, atol=2e-4, rtol=0)
 
 
 def test_without_a_compiler_the_usual_products_run(monkeypatch, tmp_path):

@@ -26,7 +26,7 @@ typedef struct {
     const Weight *weight;
     const float *input;
     float *output;
-    int64_t rows, next;
+    int64_t rows, adds, next; /* with `adds`, the product is added to the output */
 } Job;
 
 INLINE int64_t bytes(int format, int64_t entries) {
@@ -59,7 +59,7 @@ INLINE void prefetch(int format, const Weight *weight, int64_t first, int64_t en
 
 /* Multiply `rows` input rows by the TILE weight rows from `first` on. `stride` is the output's width. */
 INLINE void multiply(int format, int rows, const Weight *weight, int64_t first, const float *input, float *output,
-                     int64_t stride) {
+                     int64_t stride, int adds) {
     __m256 sums[ROWS][TILE] = {0};
     for (int64_t column = 0; column < weight->width; column += 8) {
         if (format != FP32)
@@ -74,7 +74,8 @@ INLINE void multiply(int format, int rows, const Weight *weight, int64_t first, 
     }
     UNROLL for (int row = 0; row < rows; row++) {
         __m256 *own = sums[row], all = _mm256_hadd_ps(_mm256_hadd_ps(own[0], own[1]), _mm256_hadd_ps(own[2], own[3]));
-        _mm_storeu_ps(output + row * stride, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+        __m128 total = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+        _mm_storeu_ps(output + row * stride, adds ? total + _mm_loadu_ps(output + row * stride) : total);
     }
 }
 
@@ -83,11 +84,11 @@ INLINE void multiply_rows(int format, const Job *job, const Weight *weight, int6
     for (int64_t row = 0; row < job->rows; row += ROWS) {
         const float *input = job->input + row * weight->width;
         if (job->rows - row >= 3)
-            multiply(format, 3, weight, first, input, output + row * stride, stride);
+            multiply(format, 3, weight, first, input, output + row * stride, stride, job->adds);
         else if (job->rows - row == 2)
-            multiply(format, 2, weight, first, input, output + row * stride, stride);
+            multiply(format, 2, weight, first, input, output + row * stride, stride, job->adds);
         else
-            multiply(format, 1, weight, first, input, output + row * stride, stride);
+            multiply(format, 1, weight, first, input, output + row * stride, stride, job->adds);
     }
 }
 
@@ -100,7 +101,7 @@ INLINE void work_in(int format, Job *job) {
     while ((start = __atomic_fetch_add(&job->next, chunk, __ATOMIC_RELAXED)) < weight.height) {
         for (int64_t at = start; at < start + chunk && at < weight.height; at += TILE) {
             int64_t first = at + TILE > weight.height ? weight.height - TILE : at; /* the last tile may overlap */
-            if (job->rows <= ROWS) {
+            if (job->rows <= ROWS || format == FP32) {
                 multiply_rows(format, job, &weight, first, job->output + first);
                 continue;
             }
@@ -121,6 +122,7 @@ static void work(void *argument) {
     case FP16: work_in(FP16, job); break;
     case INT8: work_in(INT8, job); break;
     case NF4: work_in(NF4, job); break;
+    case FP32: work_in(FP32, job); break;
     }
 }
 
@@ -128,9 +130,19 @@ static void work(void *argument) {
 void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
 
 void project(const Weight *weight, const float *input, float *output, int rows, int threads) {
-    Job job = {weight, input, output, rows, 0};
+    Job job = {weight, input, output, rows, 0, 0};
     if (threads > 1)
         parallel(work, &job, threads, 0);
     else
         work(&job);
+}
+
+/* Add LoRA's term to what `project` gave. The rank must be a multiple of 8, and the weight's height one of TILE. */
+void add_lora(const Weight *weight, const float *input, float *output, int rows, const char *down, const char *up,
+              int rank, float scale) {
+    float low_rank[rows * rank];
+    work(&(Job){&(Weight){FP32, rank, weight->width, down, 0, 0}, input, low_rank, rows, 0, 0});
+    for (int entry = 0; entry < rows * rank; entry++)
+        low_rank[entry] *= scale;
+    work(&(Job){&(Weight){FP32, weight->height, rank, up, 0, 0}, low_rank, output, rows, 1, 0});
 }

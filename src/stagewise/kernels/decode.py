@@ -7,6 +7,7 @@ reading it. The kernel needs Linux, AVX2 and a C compiler. Without one of them, 
 import contextlib
 import ctypes
 import functools
+import math
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,8 @@ from stagewise.storage.cache import cached
 
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.int8: 2, torch.uint8: 3}  # as in decode.c; bytes hold NF4
 _MOST_ROWS = 64  # beyond this, a product is bound by arithmetic, which the usual kernels do better
-_WIDEST = 1 << 15  # a tile lies on a thread's stack
+_WIDEST, _HIGHEST_RANK = 1 << 15, 512  # a tile, and the output of LoRA's A, lie on a thread's stack
+_PLAIN = (Tensor, torch.nn.Parameter)
 _FEWEST_ENTRIES = 1 << 16  # a smaller weight would not repay the compiling
 _SOURCE = Path(__file__).with_name("decode.c")
 _COMPILE = ("cc", "-O2", "-mavx2", "-mfma", "-mf16c", "-shared", "-fPIC")
@@ -38,7 +40,7 @@ class DecodeProduct:
     """One weight as the kernel reads it. `parts` are its values, and the scales and levels of a quantized one."""
 
     def __init__(self, shape: tuple[int, int], *parts: Tensor) -> None:
-        (self._height, width), self._parts, values = shape, parts, parts[0]
+        (self._height, self._width), self._parts, values, width = shape, parts, parts[0], shape[1]
         step = 64 if values.dtype is torch.uint8 else 8
         is_readable = values.dtype in FORMATS and all(part.is_cpu and part.is_contiguous() for part in parts)
         self._weight = None
@@ -46,13 +48,28 @@ class DecodeProduct:
         if is_readable and fits and kernel():
             self._weight = ctypes.byref(_Weight(FORMATS[values.dtype], *shape, *map(Tensor.data_ptr, parts)))
 
-    def __call__(self, rows: Tensor) -> Tensor | None:
-        """Return `rows @ weight.T`, or None if this is no case for the kernel."""
-        if not (self._weight and (count := rows.shape[0]) <= _MOST_ROWS and rows.dtype is torch.float32):
+    def __call__(self, input: Tensor, lora: tuple[Tensor, Tensor, float] | None = None) -> Tensor | None:
+        """Return `input @ weight.T` with LoRA's term, or None if this is no case for the kernel."""
+        *leading, width = input.shape
+        count = math.prod(leading)
+        is_few = 0 < count <= _MOST_ROWS and width == self._width
+        if not (self._weight and is_few and _is_readable(input)) or (lora and not self._takes(*lora[:2])):
             return None
-        rows, output = rows.contiguous(), rows.new_empty(count, self._height)
-        kernel()(self._weight, rows.data_ptr(), output.data_ptr(), count, torch.get_num_threads())
+        output, library = input.new_empty((*leading, self._height)), kernel()
+        operands = self._weight, input.data_ptr(), output.data_ptr(), count
+        library.project(*operands, torch.get_num_threads())
+        if lora:
+            library.add_lora(*operands, lora[0].data_ptr(), lora[1].data_ptr(), lora[0].shape[0], lora[2])
         return output
+
+    def _takes(self, down: Tensor, up: Tensor) -> bool:
+        rank, width = down.shape
+        fits = width == self._width and up.shape == (self._height, rank) and rank <= _HIGHEST_RANK
+        return fits and not (rank % 8 or self._height % 4) and _is_readable(down) and _is_readable(up)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
 
 
 def is_decoding() -> bool:
@@ -72,7 +89,7 @@ def decoding(is_on: bool = True) -> Iterator[None]:
 
 @functools.cache
 def kernel() -> Any:
-    """Return the compiled function, or None if this host cannot have it."""
+    """Return the compiled library, or None if this host cannot have it."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     try:
@@ -83,8 +100,14 @@ def kernel() -> Any:
         return None
     ctypes.c_void_p.in_dll(library, "parallel").value = ctypes.cast(parallel, ctypes.c_void_p).value
     library.project.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int] * 2
-    library.project.restype = None
-    return library.project
+    library.add_lora.argtypes = [
+        *[ctypes.c_void_p] * 3,
+        ctypes.c_int,
+        *[ctypes.c_void_p] * 2,
+        ctypes.c_int,
+        ctypes.c_float,
+    ]
+    return library
 
 
 def _compile(folder: Path) -> None:

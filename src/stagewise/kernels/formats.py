@@ -47,12 +47,12 @@ class Matrix(ABC):
         return ()
 
     @functools.cached_property
-    def _decode(self) -> DecodeProduct | None:
+    def decode_product(self) -> DecodeProduct | None:
         return DecodeProduct(self.shape, *parts) if (parts := self.stored()) else None
 
     def project(self, rows: Tensor) -> Tensor:
         """Return `rows @ matrix.T`."""
-        if is_decoding() and self._decode and (output := self._decode(rows)) is not None:
+        if is_decoding() and self.decode_product and (output := self.decode_product(rows.contiguous())) is not None:
             return output
         count, is_mkl = rows.shape[0], rows.is_cpu and not uses_onednn()
         if count in _FEW_ROWS and is_mkl and rows.dtype is torch.float32:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stagewise._compat.autograd import bare_apply, is_transformed
+from stagewise.kernels.decode import is_decoding
 from stagewise.kernels.deferral import DeferredGradients, Product
 from stagewise.kernels.formats import Floats, Matrix
 from stagewise.kernels.frozen_weight import FrozenWeight
@@ -18,6 +19,10 @@ Lora = tuple[Tensor, Tensor, float]  # A, B and their scale
 def linear(input: Any, product: Product, deferral: DeferredGradients | None, lora: Lora | None = None) -> Tensor | None:
     """Apply a layer that trains through `deferral`, or else a frozen one. None leaves the call to torch."""
     weight, bias, transposed = product
+    # In a decode step the checks below take half as long as the product, and the kernel makes its own.
+    is_direct = is_decoding() and type(weight) is FrozenWeight and not (transposed or torch.is_autocast_enabled("cpu"))
+    if is_direct and (kernel := weight.matrix.decode_product) and (output := kernel(input, lora)) is not None:
+        return output if bias is None else output.add_(bias)
     if not is_dense(input) or is_transformed() or weight.requires_grad != (deferral is not None):
         return None
     dtype, width = computing_type(input, weight), weight.shape[transposed]
