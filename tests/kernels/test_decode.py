@@ -16,6 +16,11 @@ from stagewise.kernels.linear import linear
 pytestmark = pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it needs AVX2")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiled():
+    assert decode.kernel()  # or else the usual products would be compared with themselves
+
+
 def matrix_and_rows(form, shape, count):
     chance = torch.Generator().manual_seed(count)
     values = torch.randn(shape, generator=chance).half()

@@ -75,7 +75,9 @@ INLINE void multiply(int format, int rows, const Weight *weight, int64_t first, 
     UNROLL for (int row = 0; row < rows; row++) {
         __m256 *own = sums[row], all = _mm256_hadd_ps(_mm256_hadd_ps(own[0], own[1]), _mm256_hadd_ps(own[2], own[3]));
         __m128 total = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
-        _mm_storeu_ps(output + row * stride, adds ? total + _mm_loadu_ps(output + row * stride) : total);
+        if (adds)
+            total += _mm_loadu_ps(output + row * stride);
+        _mm_storeu_ps(output + row * stride, total);
     }
 }
 
