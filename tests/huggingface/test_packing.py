@@ -52,7 +52,7 @@ def spec_of(config):
 
 
 def verdict(spec, trains=True):
-    return in_a_child(lambda: try_packing(spec, 0, trains))[0]
+    return in_a_child(lambda: try_packing(spec, 0, trains)).obstacle
 
 
 def _memory(kind):
@@ -66,7 +66,7 @@ def test_the_probe_makes_no_experts():
 
     def measured():
         before = _memory("VmRSS")
-        return try_packing(spec, 0, trains=False)[0], _memory("VmHWM") - before
+        return try_packing(spec, 0, trains=False).obstacle, _memory("VmHWM") - before
 
     reason, growth = in_a_child(measured)
     assert reason is None and growth < of_one_block / 2
@@ -86,4 +86,4 @@ def test_logits_that_would_agree_anyway_are_no_pass(monkeypatch, value):
 @pytest.mark.parametrize("failure", [lambda *_: 1 / 0, lambda *_: os._exit(9)], ids=["raises", "dies"])
 def test_a_probe_that_fails_is_no_pass(monkeypatch, failure):
     monkeypatch.setattr(resolving, "try_packing", failure)
-    assert "could not be tried" in resolving._tried(spec_of("{}"), 0, True)[0]
+    assert "could not be tried" in resolving._tried(spec_of("{}"), 0, True).obstacle

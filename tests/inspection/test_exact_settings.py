@@ -120,6 +120,13 @@ def test_state_between_the_blocks_leaves_the_model_uncut(tmp_path, capsys, name)
     assert len(result.workers) == 1 and "uses partition=single" in capsys.readouterr().out
 
 
+@pytest.mark.long
+def test_a_worker_that_started_early_is_dismissed_if_the_model_stays_uncut(tmp_path, capsys, transformers_imported):
+    config = untyped(tmp_path, "adapter=lora", model={"module": own("Annealed")})
+    result = stagewise.train(config, tmp_path / "run")
+    assert (result.steps, result.restarts, len(result.workers)) == (4, 0, 1) and capsys.readouterr().err == ""
+
+
 @pytest.mark.parametrize(("make", "workers"), [(scripts.Gained, 1), long(stateful.with_backbone, 2)])
 def test_a_modules_own_loading_code_runs(tmp_path, make, workers):
     save_file(make().state_dict(), start := tmp_path / "start.safetensors")

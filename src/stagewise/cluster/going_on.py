@@ -1,6 +1,7 @@
 """`trainer.resume` for a run with no checkpoint: one that died before its first, or that generates or predicts."""
 
 import dataclasses
+import gzip
 import hashlib
 import json
 import os
@@ -14,6 +15,7 @@ from stagewise.config.schema import Spec
 from stagewise.config.typed import show
 from stagewise.errors import StagewiseError, counted
 from stagewise.messages.protocol import Inspection
+from stagewise.storage.cache import cached
 from stagewise.storage.checkpoints import CheckpointFolder
 from stagewise.storage.outputs import copy_outputs, count_outputs
 from stagewise.storage.result import RunResult
@@ -126,6 +128,17 @@ def _deciding_keys(typed: Spec, inspection: Inspection) -> dict[str, Any]:
 
 
 def _checksum(weights: Mapping[str, StoredTensor]) -> str:
+    """Return a digest of the weights. The host remembers it for as long as nothing has touched their files."""
+    statuses = [os.stat(file) for file in sorted({stored.file for stored in weights.values()})]
+    stamps = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+    return cached(
+        ("checksum of weights", sorted(weights.items()), stamps),
+        lambda folder: (folder / "digest").write_bytes(gzip.compress(_digest_of(weights).encode())),
+        lambda folder: gzip.decompress((folder / "digest").read_bytes()).decode(),
+    )
+
+
+def _digest_of(weights: Mapping[str, StoredTensor]) -> str:
     digest, is_small = hashlib.sha256(), sum(stored.size for stored in weights.values()) <= _WHOLE_BYTES
     for name, stored in sorted(weights.items()):
         digest.update(repr((name, stored.dtype, stored.shape)).encode())

@@ -128,12 +128,12 @@ def packed_if_possible(spec: Spec, model: ResolvedModel, datasets: Datasets) -> 
     elif datasets.processor.task != "causal_lm" or model.output != "logits" or model.keywords.keys() - {"use_cache"}:
         reason = "the model is not called as a plain causal one"
     else:
-        reason, draws, limit = _tried(model, spec.seed, trains)
-        if not reason:
-            draws = draws or bool(trains and model.adapter and model.adapter.dropout)
+        verdict = _tried(model, spec.seed, trains)
+        if not (reason := verdict.obstacle):
+            draws = verdict.draws_random or bool(trains and model.adapter and model.adapter.dropout)
             # Under dropout, each chat has a prefix of its own. A plan with no data imagines chats that are all alike.
             is_imagined = datasets.processor.only_plans and not datasets.main.source
-            limit = limit if spec.trainer.share_prefixes and not (draws or is_imagined) else 0
+            limit = verdict.sharing_limit if spec.trainer.share_prefixes and not (draws or is_imagined) else 0
             return dataclasses.replace(model, packed=True, draws_random=draws, sharing_limit=limit)
     cost = "Chats are padded, which is slower than packing them"
     if traits.generates:

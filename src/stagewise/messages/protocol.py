@@ -337,6 +337,13 @@ class Inspection(Answer):
     gpu: Gpu | None = None  # what `flops_per_second` was measured on, if not on the CPU
 
 
+class Preload(ToWorker):
+    """Import these libraries now, so that they are there once worker 0 has inspected the job."""
+
+    backend: str
+    libraries: tuple[str, ...]
+
+
 class ListDevices(ToWorker):
     """List your devices. Without `wants_devices` the worker does not look, since that starts CUDA."""
 

@@ -12,6 +12,7 @@ from stagewise.kernels.products import AUTOCAST_TYPES
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.existing import ModuleBuilder
 from stagewise.model.layered import LayeredBuilder
+from stagewise.model.remembering import remembered
 from stagewise.model.tracing.builder import TracedBuilder
 from stagewise.model.tracing.graph import TracedModule
 from stagewise.model.tracing.trace import trace_module
@@ -45,8 +46,13 @@ def trace_model(spec: Spec, model: ResolvedModel, batch: Batch, first_size: int)
     usual = batch.select(range(first_size))[0]
     if model.packed:
         inputs, usual = examples(), examples()[0]
-    autocast, partition = AUTOCAST_TYPES.get(spec.trainer.precision), spec.partition
-    traced = trace_module(
-        ModuleBuilder(model, spec.seed), inputs, usual, partition.cuts, partition.stage_count, autocast
-    )
+    partition = spec.partition
+    return _trace(model, spec.seed, inputs, usual, partition.cuts, partition.stage_count, spec.trainer.precision)
+
+
+@remembered
+def _trace(
+    model: ResolvedModel, seed: int, inputs: list[Any], usual: Any, cuts: tuple[str, ...], stages: int, precision: str
+) -> dict[str, Any]:
+    traced = trace_module(ModuleBuilder(model, seed), inputs, usual, cuts, stages, AUTOCAST_TYPES.get(precision))
     return json.loads(json.dumps(traced, default=vars))

@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -75,14 +76,14 @@ def uncached(write: Callable[[Path], object], read: Callable[[Path], T]) -> T:
 
 
 def look_up(key: object, read: Callable[[Path], T]) -> T | None:
-    """Return `read` of the entry, or None if it is missing or damaged, for which `read` raises ValueError."""
+    """Return `read` of the entry, or None if it is missing or damaged, for which `read` raises, as gzip does."""
     entry = _entry(key)
     try:
         os.utime(entry)
         if (entry / ".sizes").read_text() != _sizes(entry):
             raise ValueError
         return read(entry)
-    except (OSError, ValueError):
+    except (OSError, ValueError, EOFError, zlib.error):
         shutil.rmtree(entry, ignore_errors=True)
         return None
 

@@ -22,11 +22,13 @@ def import_kept_code(on_change: Callable[[str], None]) -> None:
     """Import from the run's copies. `on_change` is called, in this process only, for each file that differs."""
     if not kept_code.folder():
         return
-    usual, pid = SourceFileLoader.get_code, os.getpid()
+    # Libraries import thousands of modules, so those take a short way, with plain strings.
+    usual, pid, root = SourceFileLoader.get_code, os.getpid(), str(kept_code.folder())
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         path = loader.get_filename(name)
-        if (copy := copy_of(path)) == Path(path):
+        has_no_copy = _is_installed(path) and not os.path.isfile(root + os.path.abspath(path))
+        if has_no_copy or (copy := copy_of(path)) == Path(path):
             return usual(loader, name)
         source = copy.read_bytes()
         _show_in_tracebacks(path, source)
@@ -39,15 +41,19 @@ def import_kept_code(on_change: Callable[[str], None]) -> None:
 
     # Every way of importing a source file ends in this method, also those that ask no finder.
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-    sys.meta_path.insert(0, _DeletedModules())
+    sys.meta_path.insert(0, _DeletedModules(root))
 
 
 def copy_of(path: str) -> Path:
     """Return the file that this run reads for a module. An installed one has a copy only if the launcher made it."""
-    if not (path.startswith(_LIBRARIES) or _INSTALLED.intersection(path.split(os.sep))):
+    if not _is_installed(path):
         return kept_code.keep(path)
     copy = kept_code.place_of(path)
     return copy if copy and os.path.isfile(copy) else Path(path)
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_LIBRARIES) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
 
 def _show_in_tracebacks(path: str, source: bytes) -> None:
@@ -60,8 +66,12 @@ def _show_in_tracebacks(path: str, source: bytes) -> None:
 class _DeletedModules:
     """Finds a module of which only the run's copy is left. It comes first, as a leftover folder would pass for it."""
 
+    def __init__(self, root: str) -> None:
+        self._root = root
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        for place in (os.path.join(folder, name.rpartition(".")[2]) for folder in path or sys.path):
+        folders = [folder for folder in path or sys.path if os.path.isdir(self._root + os.path.abspath(folder))]
+        for place in (os.path.join(folder, name.rpartition(".")[2]) for folder in folders):
             for file in (os.path.join(place, "__init__.py"), f"{place}.py"):
                 if (copy := kept_code.place_of(file)) and os.path.isfile(copy) and not os.path.exists(file):
                     return importlib.util.spec_from_file_location(name, file)

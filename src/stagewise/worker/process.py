@@ -1,5 +1,7 @@
 """The life of one worker process: inspect (worker 0 only), connect, work, report, exit."""
 
+import contextlib
+import gc
 import os
 import signal
 import socket
@@ -13,11 +15,12 @@ from pathlib import Path
 
 import cloudpickle
 
+from stagewise.common.extras import library
 from stagewise.common.signals import STOP_SIGNALS, heeded_signals
 from stagewise.config.instantiate import TargetNotFound
 from stagewise.devices.cuda_start import guard_cuda
 from stagewise.devices.selection import list_devices
-from stagewise.errors import Fault, shown_path
+from stagewise.errors import Fault, StagewiseError, shown_path
 from stagewise.inspection.job import inspect_job
 from stagewise.kernels.choice import choose_kernels
 from stagewise.messages import protocol
@@ -107,6 +110,9 @@ class _Worker:
             case protocol.Setup():
                 _adopt_surroundings(order, self._tell_of_edit)
                 return None
+            case protocol.Preload():
+                _preload(order)
+                return None
             case protocol.Inspect():
                 return self._inspect(order)
             case protocol.ListDevices():
@@ -129,6 +135,16 @@ class _Worker:
                 return None
             case _:
                 return protocol.rejection(protocol.out_of_place(order))
+
+
+def _preload(order: protocol.Preload) -> None:
+    before_devices(order.backend)  # importing PEFT may start CUDA
+    gc.disable()  # collecting would take a fifth of the time
+    with contextlib.suppress(StagewiseError):  # whatever needs a missing library reports it
+        for name in order.libraries:
+            library(name)
+    gc.freeze()
+    gc.enable()
 
 
 def _adopt_surroundings(order: protocol.Setup, on_edit: Callable[[str], None]) -> None:

@@ -19,6 +19,8 @@ from stagewise.common.threads import in_a_thread
 # glibc's caches of small blocks keep freed tensors from being joined and used again, which costs a worker hundreds of
 # megabytes. They can be turned off only as a program starts.
 _ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+# By default, OpenMP's idle threads spin for so long that beside another busy program they starve their own team.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
 # Collecting garbage would take a fifth of the time in which torch is imported.
 _IN_PYTHON = (
     "import gc, json, sys; sys.path[:] = json.loads(sys.argv[1]); gc.disable(); from {} import {} as main; "
@@ -46,6 +48,7 @@ def start_apart(
     module: str, function: str, descriptors: list[int], environment: Mapping[str, str]
 ) -> "subprocess.Popen[bytes]":
     """Start a Python in a new session with the stop signals blocked, so that none ends it or a new worker."""
+    defaults = _ALLOCATOR if "OMP_WAIT_POLICY" in os.environ else _ALLOCATOR | _SHORT_SPIN
     unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
@@ -54,7 +57,7 @@ def start_apart(
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,
-            env={**_ALLOCATOR, **os.environ, **environment},
+            env={**defaults, **os.environ, **environment},
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)

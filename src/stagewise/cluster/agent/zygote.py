@@ -31,7 +31,18 @@ class Zygote:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._guessed_environment: dict[str, str] | None = None  # set while no run has asked for the process
         atexit.register(self.stop)
+
+    def start_ahead(self) -> None:
+        """Start on the guess that a run will follow, so that torch is imported while the config is composed."""
+        if self._running is None:
+            self.warm_up()
+            self._guessed_environment = dict(os.environ)
+
+    def stop_if_unused(self) -> None:
+        if self._guessed_environment is not None:
+            self.stop()
 
     def warm_up(self) -> None:
         if not starts_by_exec():
@@ -39,6 +50,9 @@ class Zygote:
 
     def _requests(self) -> socket.socket:
         with self._lock:
+            if self._guessed_environment != dict(os.environ):  # torch reads some variables as it is imported
+                self.stop_if_unused()
+            self._guessed_environment = None
             if self._running is None or self._running[0].poll() is not None:
                 requests, zygote_end = socket.socketpair()
                 with zygote_end:
@@ -56,7 +70,7 @@ class Zygote:
             (process, requests), self._running = self._running, None
             requests.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.2)
+                process.wait(0.2 if self._guessed_environment is None else 0)
             process.kill()  # it may still be importing
             process.wait()
 

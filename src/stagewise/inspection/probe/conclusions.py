@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stagewise.common.tree import tensors_in
-from stagewise.config.schema import Spec
+from stagewise.config.schema import Node, Spec
 from stagewise.data.layout import Layout, nodes_of, with_fields
 from stagewise.data.loader import Batch
 from stagewise.errors import StagewiseError
@@ -17,6 +17,7 @@ from stagewise.inspection.probe.relations import by_shape, leaves, part_of, sett
 from stagewise.inspection.probe.trial import Three, Trial
 from stagewise.model.builder import CPU
 from stagewise.model.loss import Loss
+from stagewise.model.remembering import remembered
 from stagewise.model.sources import open_builder
 from stagewise.planning.costs import LayerProfile
 from stagewise.planning.plan import Behaviour, Combining
@@ -38,34 +39,67 @@ class Conclusions:
     is_divisible: bool = False  # any number of micro-batches gives the same result
 
 
+@dataclass(frozen=True)
+class _Settings:
+    """The part of the config that probing depends on, beside the model and the metrics."""
+
+    seed: int
+    microbatches: int
+    has_replicas: bool
+    needs_targets: bool
+    is_supervised: bool
+
+
 def probe(
     spec: Spec, model: ResolvedModel, batch: Batch, layers: list[LayerProfile], trains: bool, evaluates: bool
 ) -> Conclusions:
     """Probe the model and the loss. Run this in a process of its own, since it spoils the layers' weights and state."""
+    has_replicas, needs_targets = spec.partition.replicas > 1, spec.action_traits.needs_targets
+    settings = _Settings(spec.seed, spec.trainer.microbatches, has_replicas, needs_targets, spec.is_supervised)
+    return _probe(model, settings, spec.metrics, batch, layers, trains, evaluates)
+
+
+@remembered
+def _probe(
+    model: ResolvedModel,
+    settings: _Settings,
+    metrics: dict[str, Node | None],
+    batch: Batch,
+    layers: list[LayerProfile],
+    trains: bool,
+    evaluates: bool,
+) -> Conclusions:
     try:
-        return _Prober(spec, model, batch, layers, is_careful=False).conclude(trains, evaluates)
+        return _Prober(model, settings, metrics, batch, layers, is_careful=False).conclude(trains, evaluates)
     except Exception:  # the model may need its initial weights, or more than one sample
-        return _Prober(spec, model, batch, layers, is_careful=True).conclude(trains, evaluates)
+        return _Prober(model, settings, metrics, batch, layers, is_careful=True).conclude(trains, evaluates)
 
 
 class _Prober:
     def __init__(
-        self, spec: Spec, model: ResolvedModel, batch: Batch, layers: list[LayerProfile], is_careful: bool
+        self,
+        model: ResolvedModel,
+        settings: _Settings,
+        metrics: dict[str, Node | None],
+        batch: Batch,
+        layers: list[LayerProfile],
+        is_careful: bool,
     ) -> None:
-        builder = open_builder(model, spec.seed)
-        self._spec, self._layers, self._model = spec, layers, ModelProbe(builder, layers, shake=not is_careful)
+        builder = open_builder(model, settings.seed)
+        self._settings, self._metrics, self._layers = settings, metrics, layers
+        self._model = ModelProbe(builder, layers, shake=not is_careful)
         self._trial, self._other = (Trial.of(batch, first, not is_careful) for first in (0, batch.samples // 2 + 1))
-        self._loss = Loss(model, spec.seed, CPU, builder.restore_output)
-        work = sum(layer.work for layer in layers) * spec.trainer.microbatches
+        self._loss = Loss(model, settings.seed, CPU, builder.restore_output)
+        work = sum(layer.work for layer in layers) * settings.microbatches
         is_cheap = work < _CHEAP and all(layer.work for layer in layers if layer.parameters)
         self._full = Trial.of_all(batch) if is_cheap and batch.samples > sum(self._trial.sizes) else None
         self._is_known_loss = self._loss.is_torchs or self._loss.name.startswith("stagewise.")
         self._finds_reduction = model.reduction == "auto"
-        self._has_loss = spec.action_traits.needs_targets and spec.is_supervised
+        self._has_loss = settings.needs_targets and settings.is_supervised
 
     def conclude(self, trains: bool, evaluates: bool) -> Conclusions:
         behaviour, causes, misfit, is_sound = Behaviour(), list[str | None](), None, True
-        is_divisible = self._is_known_loss and self._spec.is_supervised  # another loss may be random
+        is_divisible = self._is_known_loss and self._settings.is_supervised  # another loss may be random
         for training in [True] * trains + [False] * evaluates:
             found = self._model.run(self._trial, training)
             if any(tensor.isnan().any() for tensor in tensors_in(found.outputs[2]) if tensor.is_floating_point()):
@@ -99,7 +133,7 @@ class _Prober:
         self._loss.layer.module.train(training)
         loss, layout, reduction = LossProbe(self._loss, found), found.layout, None
         doubtful = [part for part in unexplained(found.outputs, layout) if not self._has_loss or loss.uses(part[2])]
-        if self._has_loss and not any(self._spec.metrics.values()):
+        if self._has_loss and not any(self._metrics.values()):
             layout = _without_unused(found.outputs, layout, doubtful)
         is_sound = not (self._has_loss and not self._loss.needs_whole_batch) or self._holds(loss, found)
         if self._has_loss and not self._loss.needs_whole_batch and is_sound:
@@ -139,14 +173,14 @@ class _Prober:
     def _changed_parameter_cause(self, behaviour: Behaviour) -> str | None:
         for name, layer in behaviour.changed.items():
             is_tied = sum(canonical == name for profile in self._layers for canonical in profile.canonical.values()) > 1
-            if is_tied or self._spec.partition.replicas > 1:
+            if is_tied or self._settings.has_replicas:
                 shared = "another layer uses too" if is_tied else "each replica has a copy of"
                 return f"Layer '{layer}' changes {name} in its forward pass, which {shared}"
         return None
 
     def _misfit_of_metrics(self, found: ModelFindings) -> str | None:
         try:
-            metrics = MetricSet(self._spec.metrics if self._has_loss else {}, CPU)
+            metrics = MetricSet(self._metrics if self._has_loss else {}, CPU)
             metrics.update(self._loss.restore(found.outputs[2]), found.trial.whole[1])
         except StagewiseError as error:
             return str(error)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from stagewise.inspection.probe.state import keeps_state
 from stagewise.kernels.products import is_fused_experts
 from stagewise.model.existing import ModuleBuilder
 from stagewise.model.no_randomness import NoRandomness
+from stagewise.model.remembering import remembered
 from stagewise.storage.resolved_model import ResolvedModel
 
 _LENGTHS = (9, 4, 7)
@@ -29,7 +30,8 @@ _ANY_LENGTH = 1 << 40
 _LOUDER = 30.0  # a soft cap changes only large logits
 
 
-class Verdict(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Verdict:
     """What the trial has found."""
 
     obstacle: str | None  # why the model cannot be packed
@@ -37,6 +39,7 @@ class Verdict(NamedTuple):
     sharing_limit: int = 0  # as in `ResolvedModel`, if the model draws no random numbers
 
 
+@remembered
 def try_packing(resolved: ResolvedModel, seed: int, trains: bool) -> Verdict:
     """Compare the packed model with the model as it is.
 

@@ -1,24 +1,27 @@
 """Makes the `ModelProfile`, which is all that planning knows of the model."""
 
 import itertools
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from stagewise.common.tree import describe, tensors_in
 from stagewise.config.actions import Scope
 from stagewise.config.checks import check_cuts
-from stagewise.config.schema import Spec
+from stagewise.config.schema import PartitionSpec, Spec
 from stagewise.data.loader import Batch
 from stagewise.data.microbatches import microbatch_sizes
-from stagewise.inspection.profiling.workload import add_head, packed_workload
+from stagewise.inspection.profiling.workload import add_head, packed_workload, shape_of_head
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.loss import Loss
 from stagewise.model.outline import outline_of
 from stagewise.model.profile import profile_model, profile_state
+from stagewise.model.remembering import remembered
 from stagewise.model.sources import open_builder
-from stagewise.planning.costs import Labels, ModelProfile
+from stagewise.planning.costs import Labels, LayerProfile, ModelProfile, ValueProfile
 from stagewise.planning.microbatching import may_choose_for_speed
-from stagewise.planning.plan import Behaviour
+from stagewise.planning.plan import Behaviour, Layer
 from stagewise.planning.sizing import held_as
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
@@ -27,16 +30,24 @@ from stagewise.training.optim.trials import check_optimizer
 _PROCESS_BYTES, _LIBRARY_BYTES = 330 << 20, 130 << 20  # of an idle worker, and of transformers and PEFT
 
 
+@dataclass(frozen=True)
+class _Found:
+    """The part of a profile for which the model must be built."""
+
+    graph: tuple[Layer, ...]
+    layers: tuple[LayerProfile, ...]
+    values: dict[str, ValueProfile]
+    loss: LayerProfile
+    trained: tuple[str, ...]
+    head_shape: tuple[int, int]
+
+
 def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Batch, loss: Loss) -> ModelProfile:
     """Profile the layers one at a time. This runs the user's code, so call it in a child process."""
     sizes = microbatch_sizes(batch.samples, spec.trainer.microbatches)
-    builder = open_builder(model, spec.seed)
-    partition = spec.partition
-    check_cuts(partition, [layer.name for layer in builder.layers])
-    has_a_choice = not partition.cuts and 1 < partition.stage_count < len(builder.layers)
-    run = (
-        has_a_choice
-        or partition.measure
+    partition, trains = spec.partition, spec.action_traits.plans_for_training
+    needs_costs = (
+        partition.measure
         or model.packed
         or may_choose_for_speed(spec)
         or spec.action_traits.verifies
@@ -45,13 +56,10 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
     )
     input, target = batch.select(range(sizes[0]))
     load = packed_workload(spec, model, datasets) if model.packed else None
-    layers, values = profile_model(builder, load.typical if load else input, run, spec.action_traits.plans_for_training)
+    found = _profile_layers(model, spec.seed, partition, load.typical if load else input, needs_costs, trains)
     if load:
-        add_head(layers[-1], builder, load)
-    of_the_loss = profile_state(builder, loss.layer)
-    trains = spec.action_traits.plans_for_training
-    trained = _in_the_models_order(builder, [name for layer in (*layers, of_the_loss) for name in layer.trainable])
-    copies = check_optimizer(spec, list(trained)) if trains else 0.0
+        add_head(found.layers[-1], found.head_shape, load)
+    copies = check_optimizer(spec, list(found.trained)) if trains else 0.0
     labels = Labels(
         shapes=describe(batch.target),
         size=sum(part.nbytes for part in tensors_in(batch.target)),
@@ -59,15 +67,15 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
         outline=None if loss.needs_whole_batch or load or not (trains and spec.is_supervised) else outline_of(target),
     )
     profile = ModelProfile(
-        tuple(builder.layers),
-        tuple(layers),
-        values,
+        found.graph,
+        found.layers,
+        found.values,
         labels,
         tuple(sizes),
         copies,
         loss.needs_whole_batch,
-        of_the_loss,
-        Behaviour(parameter_order=trained),
+        found.loss,
+        Behaviour(parameter_order=found.trained),
         stored_bytes=model.stored_bytes,
         process_bytes=_PROCESS_BYTES + _LIBRARY_BYTES * bool(model.name or model.adapter),
         tokens=load.batch_tokens if load else batch.tokens if model.name else None,
@@ -79,6 +87,20 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
         has_adapter=bool(model.adapter),
     )
     return held_as(profile, model.frozen_dtype)
+
+
+@remembered
+def _profile_layers(
+    model: ResolvedModel, seed: int, partition: PartitionSpec, sample: Any, needs_costs: bool, trains: bool
+) -> _Found:
+    builder = open_builder(model, seed)
+    check_cuts(partition, [layer.name for layer in builder.layers])
+    has_a_choice = not partition.cuts and 1 < partition.stage_count < len(builder.layers)
+    layers, values = profile_model(builder, sample, has_a_choice or needs_costs, trains)
+    loss = profile_state(builder, Loss(model, seed).layer)
+    trained = _in_the_models_order(builder, [name for layer in (*layers, loss) for name in layer.trainable])
+    head_shape = shape_of_head(builder) if model.packed else (0, 0)
+    return _Found(tuple(builder.layers), tuple(layers), values, loss, trained, head_shape)
 
 
 def _in_the_models_order(builder: ModelBuilder, names: list[str]) -> tuple[str, ...]:

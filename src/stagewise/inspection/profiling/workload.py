@@ -64,9 +64,14 @@ def _generation_workload(spec: Spec, datasets: Datasets) -> Workload:
     return Workload(typical, max(1.0, read_at_once / _DECODED), None, (at_once, cache_room(positions)))
 
 
-def add_head(last: LayerProfile, builder: Any, load: Workload) -> None:
-    """Add the output layer's cost to the last layer's, since it runs with the loss, where profiling does not see it."""
+def shape_of_head(builder: Any) -> tuple[int, int]:
     vocabulary, width = builder.model.get_output_embeddings().weight.shape
+    return vocabulary, width
+
+
+def add_head(last: LayerProfile, shape: tuple[int, int], load: Workload) -> None:
+    """Add the output layer's cost to the last layer's, since it runs with the loss, where profiling does not see it."""
+    vocabulary, width = shape
     logits = len(load.typical["scored"]) * vocabulary
     last.work += _HEAD_SHARE * logits * (2 * width + 2 * FLOPS_PER_ELEMENT)
     last.passes = max(2, last.passes)

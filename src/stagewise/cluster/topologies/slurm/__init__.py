@@ -2,6 +2,7 @@
 
 import os
 
+from stagewise.cluster.agent.zygote import ZYGOTE
 from stagewise.cluster.job import Job
 from stagewise.cluster.topologies.slurm import allocation, submission, task
 from stagewise.config.resolvers import slurm_step
@@ -14,6 +15,7 @@ def run(job: Job, events: Events) -> RunResult:
         return submission.write_only(job, events)
     if slurm_step():
         return task.run(job, events)
+    ZYGOTE.stop_if_unused()  # only the tasks have workers
     if "SLURM_JOB_ID" in os.environ:
         return allocation.run(job, events)
     return submission.run(job, events)
