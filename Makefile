@@ -25,7 +25,7 @@ $(VENV)/.runnable: pyproject.toml constraints.txt
 
 $(VENV)/.installed: $(VENV)/.runnable
 	@echo "Installing the extras and the tools for testing."
-	$(PIP) --quiet -e ".[dev,hf,tensorboard]" 2>&1
+	$(PIP) --quiet -e ".[dev,hf,tensorboard,wandb,mlflow]" 2>&1
 	touch $@
 
 run: $(VENV)/.runnable

@@ -10,17 +10,33 @@ import signal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 import stagewise
 from stagewise import StagewiseError
-from stagewise.report.metrics import Curve, Digest
+from stagewise.config.spec import make_spec
+from stagewise.messages import events, protocol
+from stagewise.report import live
+from stagewise.report.charts import Scale
+from stagewise.report.digest import Curve, Digest
 from stagewise.report.page import RunPage
+from stagewise.report.run import RunReport
 from stagewise.report.steps import Span, TracedStep, WorkerStep, clock_offsets
 
 from support.background import Background
 from support.needs import need_programs
-from support.runs import TRAIN, arguments, compose, dataset, gated, layer, read_json, small_data, small_model
+from support.runs import (
+    TRAIN,
+    arguments,
+    compose,
+    dataset,
+    gated,
+    layer,
+    read_json,
+    small_data,
+    small_model,
+    wait_until,
+)
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>&amp;$x^$"
 QUIET = ["--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -75,15 +91,86 @@ def test_a_run(tmp_path, show, workers):
     assert "eval_every: 5" in page.inner_text("#config")
 
 
-def test_a_run_that_restarts_and_is_then_interrupted(tmp_path, show):
+def test_an_open_page_follows_a_run_that_restarts_and_is_then_interrupted(tmp_path, browser, show):
     config = compose(tmp_path, "trainer.steps=100000", "trainer.checkpoint_every=3", model=gated(tmp_path))
-    run = Background(config, tmp_path / "run").await_steps(7)
+    run = Background(config, tmp_path / "run").await_steps(1)
+    opened = browser.new_page(viewport={"width": 900, "height": 300})
+    opened.goto((tmp_path / "run" / "report.html").as_uri())
+    expect(opened.locator("#verdict")).to_contain_text(re.compile("Step 7 of 100,000, with about .* left"), timeout=9e4)
+    expect(opened.locator("#hosts")).to_contain_text(re.compile(r"0, 1\s*training"), timeout=9e4)
+    expect(opened.locator("#loss polyline")).to_have_attribute("points", re.compile(r"^(\S+ ){7}$"), timeout=9e4)
+    opened.mouse.wheel(0, 200)
     run.signal(1, signal.SIGKILL)
     (tmp_path / "open").touch()
     run.await_steps(15).signal(0, signal.SIGTERM)
+    expect(opened.locator("h1")).to_contain_text("interrupted", timeout=9e4)
+    assert opened.locator("meta[http-equiv=refresh]").count() == 0
+    opened.wait_for_function("() => scrollY > 0")  # the reader keeps their place
     page = show(run.result().run_dir)
     assert re.search(r"(?s)interrupted by SIGTERM.*trainer\.resume=", page.inner_text("#verdict"))
     assert re.search(r"(?s)After step 7.*worker 1 was killed", page.inner_text("#restarts"))
+
+
+def sample(step, text, **further):
+    prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Say {HOSTILE}"}]
+    return {"step": step, "prompt": prompt, "text": text, "reference": "<b>no</b>", "finish_reason": "stop", **further}
+
+
+def test_samples_and_an_objectives_numbers_on_the_page_and_the_terminal(tmp_path, show, capsys):
+    report = RunReport(tmp_path, make_spec(compose(tmp_path)), ())
+    report.record(protocol.Sampled([sample(0, "blah", finish_reason="length")]))
+    scored = {"data": "chats", "part": "all", "samples": 2, "tokens": 9}
+    for step in (1, 2, 3):
+        numbers = {"reward": step / 4, "train_margin": -step, "lr_group_0": 0.1}
+        report.record(protocol.StepDone({"step": step, "loss": 0.0, **numbers, "samples": 1, "seconds": 1.0}))
+        report.record(protocol.Sampled([sample(step, f"{HOSTILE}\x1b[2J\n{step}", reward=0.5)]))
+        scores = {"val_loss": 1.0, "val_accuracy": 0.5, "val_reward": 0.1, "val_margin": 2}
+        report.record(protocol.Evaluated({"step": step, **scores, "scored": scored}))
+    report.finish(stagewise.RunResult(tmp_path, "completed"), None)
+    page = show(tmp_path)
+    cells = page.locator("#samples > table td").all_text_contents()
+    newest = f"{HOSTILE}\\x1b[2J\n3reward 0.5"
+    assert cells == [f"\N{HORIZONTAL ELLIPSIS} Say {HOSTILE}", "blah [cut off]", newest, "<b>no</b>"]
+    assert page.locator("#samples details tr").count() == 2 and "validation token accuracy" in page.inner_text("dl")
+    assert page.locator("#curves h3").all_inner_texts() == ["reward", "margin", "token accuracy"]
+    assert [chart.locator("polyline").count() for chart in page.locator("#curves svg").all()] == [2, 2, 1]
+    out = capsys.readouterr().out
+    assert f"  answer     {HOSTILE}\\x1b[2J 3\n  reference  <b>no</b>\n  scores     reward 0.5\n" in out
+    assert "val_accuracy 50.00% of tokens  val_reward 0.1  val_margin 2" in out
+
+
+def test_the_live_page_tells_each_hosts_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(live, "_PAUSE_FOR_EACH_SECOND", 1)
+    report = RunReport(tmp_path, make_spec(compose(tmp_path)), ())
+    workers = [{"rank": rank, "host": host} for rank, host in enumerate("aab")]
+
+    def shows(*states):
+        def shown():
+            table = (tmp_path / "report.html").read_text().partition('id="hosts"')[2].partition("</table>")[0]
+            return re.findall(r">([^<]*)</td></tr>", table) == list(states)
+
+        wait_until(shown, what=states)
+
+    report._hosts.record(events.WorkersPlaced(None, None, workers))
+    report.record(events.TrainingBegan(None))
+    shows("training", "training")
+    report.record(events.LinkFellSilent("between a and b", ["b"]))
+    shows("training", "the link between a and b is silent")
+    report.record(events.LinkReturned("between a and b", 5))
+    shows("training", "training")
+    report.record(events.HostDropped("b", "it fell silent"))
+    report.record(events.Restarting("b was lost", ""))
+    shows("restarting", "lost: it fell silent")
+    report._hosts.record(events.WorkersPlaced(None, None, workers))
+    shows("starting", "starting")
+    report.finish(stagewise.RunResult(tmp_path, "completed"), None)
+
+
+@given(st.floats(-1e38, 1e38), st.floats(0, 1e38))
+def test_any_range_gets_a_few_ticks_inside_the_chart(low, extent):
+    ticks = Scale(low, low + extent, 0, 100).ticks(5)
+    assert 1 <= len(ticks) <= 6 and all(-0.1 <= place <= 100.1 for place, _ in ticks)
 
 
 def test_a_failed_run_whose_names_stay_text(tmp_path, show):
@@ -118,7 +205,7 @@ def test_a_million_steps_make_a_small_page(tmp_path, show):
             f'{{"step": {step}, "loss": {step % 97 / 97}, "samples": 1, "seconds": 0.1}}\n'
             for step in range(1, 10**6 + 1)
         )
-    digest = Digest(tmp_path)
+    digest = Digest(tmp_path).read_on()
     RunPage().write(stagewise.RunResult(tmp_path, "completed", **digest.totals), digest)
     assert (tmp_path / "report.html").stat().st_size < 100_000 and "1,000,000" in show(tmp_path).inner_text("dl")
 

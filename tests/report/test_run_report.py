@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from stagewise.config.spec import make_spec
-from stagewise.report.metrics import MetricsFile
 from stagewise.report.page import RunPage
+from stagewise.report.records import RecordFile
 from stagewise.report.run import RunReport
 from stagewise.report.terminal import ProgressView, say
 from stagewise.storage.result import RunResult
@@ -40,7 +40,7 @@ def test_a_report_that_was_cut_short_is_not_announced(tmp_path, monkeypatch, cap
 
 
 def test_a_line_that_the_disk_cut_short_is_whole_before_a_checkpoint_counts(tmp_path):
-    file, limits = MetricsFile(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    file, limits = RecordFile(tmp_path / "metrics.jsonl"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):

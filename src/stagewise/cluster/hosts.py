@@ -18,7 +18,7 @@ from stagewise.common.threads import in_a_thread
 from stagewise.config.schema import Spec
 from stagewise.errors import Fault, StagewiseError
 from stagewise.messages import protocol
-from stagewise.messages.events import Events
+from stagewise.messages.events import Events, HostDropped
 from stagewise.net.channel import SocketChannel
 from stagewise.net.silence import Silence
 
@@ -108,6 +108,7 @@ class HostPool:
         """Drop the host from the pool, and raise HostLost."""
         who = self.name(host.ranks[0])
         self._drop(host)
+        self._events.emit(HostDropped(host.info.name, reason))
         raise HostLost(f"{who} was lost: {reason}.", may_return)
 
     def _drop(self, host: Host) -> None:

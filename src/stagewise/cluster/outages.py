@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from stagewise.messages.events import Events, LinkReturned
+from stagewise.messages.events import Events, LinkFellSilent, LinkReturned
 from stagewise.net.silence import Silence, SilenceWatch
 
 _CATCHING_UP_SECONDS = 10.0  # after a host is back, its workers connect again, and their old news arrives
@@ -25,7 +25,7 @@ class Outages:
                 _CATCHING_UP_SECONDS if silence.is_over else self._heartbeat
             )
             waiting = f"The run waits until that makes {self._heartbeat:g} s (timeouts.heartbeat)."
-            self._tell(f"between {here} and {host}", silence, waiting)
+            self._tell(f"between {here} and {host}", [host], silence, waiting)
 
     def hear_of(self, one: str, other: str, silence: Silence) -> None:
         """Report what a worker on host `one` has noticed about its peer on host `other`, unless it is known."""
@@ -37,14 +37,15 @@ class Outages:
             self._between_workers.add(pair)
         else:
             return
-        self._tell("between {} and {}".format(*sorted(pair)), silence, "The run waits.")
+        self._tell("between {} and {}".format(*sorted(pair)), sorted(pair), silence, "The run waits.")
 
     def forget_workers(self) -> None:
         self._between_workers.clear()
 
-    def _tell(self, link: str, silence: Silence, waiting: str) -> None:
+    def _tell(self, link: str, hosts: list[str], silence: Silence, waiting: str) -> None:
         if silence.is_over:
             self._events.note(f"The link {link} is back, after {silence.seconds:.0f} s.")
             self._events.emit(LinkReturned(link, silence.seconds))
         else:
             self._events.note(f"The link {link} has been silent for {silence.seconds:.0f} s. {waiting}")
+            self._events.emit(LinkFellSilent(link, hosts))

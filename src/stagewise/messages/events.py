@@ -109,6 +109,20 @@ class Restarting(Event):
     text: str
 
 
+class HostDropped(Event):
+    """A host's connection has ended. It may come back before the next `WorkersPlaced`."""
+
+    host: str
+    reason: str
+
+
+class LinkFellSilent(Event):
+    """Nothing has come over a link for a while. `hosts` are those at its ends that may be the cause."""
+
+    link: str
+    hosts: Sequence[str]
+
+
 class LinkReturned(Event):
     """A link that was silent for this long is heard again, so nothing restarts. `link` reads "between n1 and n2"."""
 

@@ -549,6 +549,12 @@ class Evaluated(Report):
     record: dict[str, Any]
 
 
+class Sampled(Report):
+    """The lines of samples.jsonl for one step."""
+
+    samples: list[dict[str, Any]]
+
+
 class Traced(Report):
     """What one worker did in a timed step. `timeline` has the fields of `report.steps.WorkerStep`."""
 

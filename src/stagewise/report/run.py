@@ -12,30 +12,37 @@ from stagewise.config.schema import Spec
 from stagewise.errors import counted, shown_path
 from stagewise.messages import events, protocol
 from stagewise.report import terminal
+from stagewise.report.digest import Digest, further_numbers
+from stagewise.report.hosts import HostStates
 from stagewise.report.layout import Layout
-from stagewise.report.metrics import Digest, MetricsFile, further_numbers
-from stagewise.report.page import RunPage
-from stagewise.report.scored import shown_data, shown_weights
+from stagewise.report.live import LiveWriter
+from stagewise.report.page import Live, RunPage
+from stagewise.report.records import RecordFile
+from stagewise.report.samples import Sample, for_terminal
+from stagewise.report.scored import counts_tokens, shown_data, shown_weights
 from stagewise.report.steps import TracedStep, TracedSteps
 from stagewise.report.trace import write_trace
 from stagewise.report.usage import Usage
 from stagewise.report.verdict import Outage, judge
 from stagewise.storage.files import write_json
 from stagewise.storage.result import SCORED, RunResult
-from stagewise.storage.run_directory import BEST_WEIGHTS, LOGS, PAGE, SUMMARY, TRACE, WORKERS
+from stagewise.storage.run_directory import BEST_WEIGHTS, LOGS, METRICS, PAGE, SAMPLES, SUMMARY, TRACE, WORKERS
 
-_MOST_SHOWN = 8
+_MOST_SHOWN = 12
 
 
 class RunReport:
-    """Keeps one run's log, metrics and progress bar, and writes its summary, page and trace at the end."""
+    """Keeps one run's log, records, progress bar and page, and writes its summary and trace at the end."""
 
     def __init__(self, run_dir: Path, spec: Spec, command: Sequence[str]) -> None:
         self.run_dir = run_dir
         self._logs = run_dir / LOGS
         self._logs.mkdir(parents=True, exist_ok=True)
         (run_dir / SUMMARY).unlink(missing_ok=True)
-        self.metrics = MetricsFile(run_dir)
+        self.metrics = RecordFile(run_dir / METRICS)
+        self._samples = RecordFile(run_dir / SAMPLES) if (run_dir / SAMPLES).exists() else None
+        self._digest, self._hosts = Digest(run_dir), HostStates()
+        self._live: LiveWriter | None = None
         self.figures: dict[int, dict[str, Any]] = {}  # each worker's latest
         self.caveats: list[str] = []
         self._page = RunPage(spec=spec, command=command)
@@ -47,11 +54,14 @@ class RunReport:
 
     def record(self, event: events.Event | protocol.Report | protocol.Output) -> None:
         page = self._page
+        self._hosts.record(event)
         match event:
             case protocol.StepDone(record):
                 self._step(record)
             case protocol.Evaluated(record):
                 self._evaluation(record)
+            case protocol.Sampled(samples):
+                self._add_samples(samples)
             case protocol.Traced(step, timeline, figures):
                 self._traced.add(event.rank or 0, step, timeline)
                 self.figures[event.rank or 0] = figures
@@ -64,7 +74,9 @@ class RunReport:
             case events.WorkersPlaced(planner, plan, workers):
                 page.spec, page.layout = planner.spec, page.layout or Layout(planner, plan, workers)
             case events.AttemptBegan(step, evaluated):
-                self.metrics.rewind(step, evaluated)
+                for file in self._record_files():
+                    file.rewind(step, evaluated)
+                self._digest, self._last_step = Digest(self.run_dir), step
             case events.WorkersConnected(workers):
                 self._traced.expect(len(workers))
                 page.layout = page.layout and dataclasses.replace(page.layout, workers=workers)
@@ -72,8 +84,10 @@ class RunReport:
             case events.TrainingBegan(total_steps):
                 self._training_since = self._training_since or time.monotonic()
                 self._progress = self._progress or terminal.ProgressView(total_steps)
+                self._live = self._live or LiveWriter(self._write_live_page)
             case events.CheckpointComing():
-                self.metrics.sync()
+                for file in self._record_files():
+                    file.sync()
             case events.Restarting(cause):
                 page.restarts.append((self._last_step, cause))
             case events.ModelRecut(text):  # what was measured of the old workers no longer holds
@@ -84,6 +98,9 @@ class RunReport:
                 self._outages.append(Outage(link, seconds, self._last_step))
             case events.WorkersDone(figures):
                 self.figures.update(figures)
+
+    def _record_files(self) -> list[RecordFile]:
+        return [file for file in (self.metrics, self._samples) if file]
 
     def note(self, text: str) -> None:
         terminal.say(text)
@@ -108,19 +125,40 @@ class RunReport:
     def _evaluation(self, record: dict[str, Any]) -> None:
         self.metrics.add(record)
         accuracy = f"  val_accuracy {record['val_accuracy']:.2%}" if "val_accuracy" in record else ""
+        accuracy += " of tokens" if accuracy and counts_tokens(self._page.spec, record) else ""
         scores, scored = f"val_loss {record['val_loss']:.4f}{accuracy}{_further(record)}", record[SCORED]
         if self._page.spec and self._page.spec.action_traits.scores:
             self.note(f"{scores}\n  weights: {shown_weights(scored)}\n  data: {shown_data(scored)}")
         else:
             self.note(f"step {record['step']}  {scores}  on {shown_data(scored)}")
 
+    def _add_samples(self, samples: list[Sample]) -> None:
+        self._samples = self._samples or RecordFile(self.run_dir / SAMPLES)
+        for sample in samples:
+            self._samples.add(sample)
+        is_training = self._page.spec and self._page.spec.action_traits.trains
+        terminal.say(for_terminal(samples, f"step {samples[0]['step']}  " if is_training else ""))
+
+    def _write_live_page(self) -> None:
+        """Write the page from what has been recorded so far. Another thread calls this, so it works on copies."""
+        assert self._progress
+        digest, page = self._digest.read_on(), dataclasses.replace(self._page)
+        totals = {"steps": self._last_step, "restarts": len(page.restarts), **digest.totals}
+        result = RunResult(self.run_dir, "running", caveats=list(self.caveats), workers=self._workers(), **totals)
+        page.write(result, digest, live=Live(self._progress.total, self._progress.seconds_left, self._hosts.rows()))
+
+    def _workers(self) -> list[dict[str, Any]]:
+        return [{"rank": rank, **figures} for rank, figures in sorted(self.figures.copy().items())]
+
     def finish(self, result: RunResult, resume_command: str | None, outputs: str | None = None) -> RunResult:
         if self._progress:
             self._progress.close()
-        self.metrics.close()
-        digest, steps, page = Digest(self.run_dir), self._traced.aligned(), self._page
-        result = dataclasses.replace(result, caveats=self.caveats, **digest.totals)
-        result.workers = [{"rank": rank, **figures} for rank, figures in sorted(self.figures.items())]
+        if self._live:
+            self._live.close()
+        for file in self._record_files():
+            file.close()
+        digest, steps, page = self._digest.read_on(), self._traced.aligned(), self._page
+        result = dataclasses.replace(result, caveats=self.caveats, workers=self._workers(), **digest.totals)
         if steps and (layout := page.layout):
             _write(self.run_dir / TRACE, lambda: self._add_timings(result, steps, layout))
         wants_page = result.status == "failed" or bool(page.spec and page.spec.action_traits.trains)
@@ -170,7 +208,7 @@ def _further(record: dict[str, Any]) -> str:
 
 def record_unattended(result: RunResult) -> None:
     """Write the page and the summary of a run whose coordinator never started, or was killed."""
-    _write(result.run_dir / PAGE, lambda: RunPage().write(result, Digest(result.run_dir)))
+    _write(result.run_dir / PAGE, lambda: RunPage().write(result, Digest(result.run_dir).read_on()))
     result.write()
 
 

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from stagewise.config.schema import Spec
 from stagewise.errors import counted, printable, shown_path
+from stagewise.storage.result import SCORED
 
 
 def shown_data(scored: dict[str, Any]) -> str:
@@ -14,6 +16,11 @@ def shown_data(scored: dict[str, Any]) -> str:
     inside = "" if part in ("all", "held out") else f"{part} in "
     trained = ", which the weights were trained on" if scored.get("trained_on") else ""
     return f"{'all ' if part == 'all' else ''}{amount}{tokens} of {inside}{_shown(scored['data'])}{trained}"
+
+
+def counts_tokens(spec: Spec | None, evaluation: dict[str, Any]) -> bool:
+    """Return whether an evaluation's `val_accuracy` is the share of tokens that were predicted, and not of answers."""
+    return "tokens" in evaluation.get(SCORED, {}) and (spec is None or spec.is_supervised)
 
 
 def shown_weights(scored: dict[str, Any]) -> str:

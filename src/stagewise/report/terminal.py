@@ -61,7 +61,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 class ProgressView:
     def __init__(self, total: int | None) -> None:
-        self._total = total
+        self.total = total
+        self.seconds_left: float | None = None
         self._began = time.monotonic()
         self._shown_at = self._step_seconds = self._tokens = 0.0
         self._bar: Progress | None = None
@@ -75,17 +76,18 @@ class ProgressView:
     def step(self, step: int, loss: float, samples: int, seconds: float, further: str = "", tokens: int = 0) -> None:
         self._tokens += (tokens - self._tokens) * (0.2 if self._tokens else 1)
         self._step_seconds += (seconds - self._step_seconds) * (0.2 if self._step_seconds else 1)
+        self.seconds_left = max(0, self.total - step) * self._step_seconds if self.total else None
         now = time.monotonic()
         # Lines thin out as the run grows long.
         pause = 0.1 if self._bar else min(_LONGEST_LINE_SECONDS, max(_FIRST_LINE_SECONDS, (now - self._began) / 20))
-        if now - self._shown_at < pause and step != self._total:
+        if now - self._shown_at < pause and step != self.total:
             return
         self._shown_at = now
-        text = f"step {step}{f'/{self._total}' if self._total else ''}  loss {loss:.4f}{further}"
+        text = f"step {step}{f'/{self.total}' if self.total else ''}  loss {loss:.4f}{further}"
         text += f"  {samples / max(self._step_seconds, 1e-9):,.1f} samples/s"
         text += f"  {self._tokens / max(self._step_seconds, 1e-9):,.0f} tokens/s" * bool(tokens)
-        if self._total:
-            text += f"  {timedelta(seconds=round(max(0, self._total - step) * self._step_seconds))} left"
+        if self.seconds_left is not None:
+            text += f"  {timedelta(seconds=round(self.seconds_left))} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=text)
         else:

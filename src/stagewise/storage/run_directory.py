@@ -3,6 +3,8 @@
 from pathlib import Path
 
 METRICS = "metrics.jsonl"
+GROUP_RATE = "lr_group_"  # in its lines, before the index of an entry of optimizer.groups
+SAMPLES = "samples.jsonl"
 SUMMARY = "summary.json"
 WORKERS = "workers.json"
 PAGE = "report.html"
@@ -18,6 +20,7 @@ LOGS = "logs"
 PREDICTIONS = "predictions"
 PREDICTIONS_TABLE = "predictions.csv"
 TENSORBOARD = "tensorboard"
+TRACKERS = "trackers"
 SWEEP_TABLE = "sweep.csv"
 HYDRA = ".hydra"
 LOCK = ".lock"
@@ -31,6 +34,7 @@ RESULTS = (
     *OF_ONE_COMMAND,
     UNFINISHED,
     METRICS,
+    SAMPLES,
     CHECKPOINTS,
     FINAL_WEIGHTS,
     BEST_WEIGHTS,
@@ -41,6 +45,7 @@ RESULTS = (
     PREDICTIONS,
     PREDICTIONS_TABLE,
     TENSORBOARD,
+    TRACKERS,
 )
 
 
