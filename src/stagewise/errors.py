@@ -19,6 +19,10 @@ class Fault(StagewiseError):
     """A worker died, froze or was cut off. Unlike other errors, a restart may cure it."""
 
 
+class WeightsLost(StagewiseError):
+    """A file that frozen weights are streamed from has changed or vanished. What has been trained is still good."""
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of `known`, or else lists them."""
     choices = list(known)

@@ -21,6 +21,11 @@ def gradient_hooks_of(tensor: Tensor) -> tuple[dict[Any, Any], dict[Any, Any]]:
     return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
+def is_in_backward() -> bool:
+    """Return whether a backward pass is running. That includes the forward passes that it computes again."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def saving_hooks() -> object:
     """Return the hooks of the innermost activation checkpoint or `saved_tensors_hooks`, or None outside them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -85,6 +85,15 @@ class WorkerGroup:
             if answer.inventory.trouble:
                 self._troubles[worker["host"]] = answer.inventory.trouble
 
+    def replan(self, plan: Plan) -> None:
+        """Give the workers that were spawned other stages. A layer that stays with its worker keeps its device."""
+        for rank, worker in enumerate(self.workers):
+            placed = zip(self._plan.stages_of(rank), worker["devices"], strict=True)
+            device_of = {layer: device for stage, device in placed for layer in stage.layers}
+            devices = [device_of.get(stage.layers[0], worker["devices"][0]) for stage in plan.stages_of(rank)]
+            worker |= {"layers": plan.layers_of(rank), "devices": devices}
+        self._plan = plan
+
     def show_devices(self) -> None:
         for host, trouble in self._troubles.items():
             self._events.warn(f"The GPU of {host} is not used: {trouble}")

@@ -94,7 +94,7 @@ class Generator:
         pipeline = self._pipeline
         is_on_cpu = all(device.type == "cpu" for device in pipeline.devices)
         takes_turns = is_on_cpu and self._passes.builder.resolved.takes_turns(pipeline.spec)
-        count = 1 if takes_turns else min(at_once, pipeline.plan.replica_size)
+        count = 1 if takes_turns or pipeline.plan.streams else min(at_once, pipeline.plan.replica_size)
         size = -(-at_once // count) if self._cached else 1
         return [range(start, start + size) for start in range(0, count * size, size)]
 

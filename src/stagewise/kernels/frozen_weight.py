@@ -74,7 +74,10 @@ class FrozenWeight(Tensor):
             return result
         given = named_arguments(func, args, kwargs)
         if any(isinstance(tensor, cls) for name in written_names(func) for tensor in tensors_in(given[name])):
-            raise StagewiseError("a frozen weight is changed in place. Set model.frozen_dtype=fp32, which allows that.")
+            raise StagewiseError(
+                "a frozen weight is changed in place. Set model.frozen_dtype=fp32, which allows that, and "
+                "model.offload=never."
+            )
         args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs))
         return func(*args, **kwargs)
 

@@ -70,6 +70,7 @@ def _matrices(builder: ModelBuilder, built: BuiltLayer, trains: bool) -> tuple[M
             weight.is_frozen,
             weight.is_quantizable,
             weight.parameter.nbytes,
+            weight.is_lookup,
         )
         for weight in found.values()
     )

@@ -25,7 +25,7 @@ from stagewise.pipeline.scoring import Scoring, WholeBatchScoring
 from stagewise.pipeline.stage import Stage
 from stagewise.pipeline.ties import Ties
 from stagewise.planning.plan import Plan
-from stagewise.planning.schedule import FORWARD, REDUCE, UPDATE, Pass, schedule
+from stagewise.planning.schedule import REDUCE, UPDATE, Pass
 from stagewise.planning.transfers import Launch, with_transfers
 from stagewise.transport.collective import open_collective
 
@@ -82,7 +82,7 @@ class Pipeline:
         """Run the forward and backward passes. Return the loss's terms, and the layers that may have made a NaN."""
         if self._buffers:
             self._buffers.begin_step()
-        executor, passes = self._prepare(command, self.plan.schedule, scoring, keeps_outputs=False)
+        executor, passes = self._prepare(command, True, scoring, keeps_outputs=False)
         self._run(command, executor, passes)
         self.exchange.timeline.enter(UPDATE)
         return self._join_replicas(command, executor.terms), executor.suspects
@@ -90,7 +90,7 @@ class Pipeline:
     @torch.no_grad()
     def forward(self, command: Command, scoring: Scoring | None, keeps_outputs: bool) -> list[Any]:
         """Run the forward passes alone. The last stage returns its outputs, if it is to keep them."""
-        executor, passes = self._prepare(command, FORWARD, scoring, keeps_outputs)
+        executor, passes = self._prepare(command, False, scoring, keeps_outputs)
         self._run(command, executor, passes)
         return executor.outputs
 
@@ -100,7 +100,7 @@ class Pipeline:
 
         In between, worker 0 can start other work instead of waiting for the micro-batches to come back to it.
         """
-        executor, passes = self._prepare(command, FORWARD, None, keeps_outputs=True)
+        executor, passes = self._prepare(command, False, None, keeps_outputs=True)
         if self.exchange.link.is_ordered or any(tie.stages for tie in self.plan.ties):  # the peers allow no pause
             self._run(command, executor, passes)
             return lambda: executor.outputs
@@ -115,9 +115,9 @@ class Pipeline:
         return finish
 
     def _prepare(
-        self, command: Command, kind: str, scoring: Scoring | None, keeps_outputs: bool
+        self, command: Command, training: bool, scoring: Scoring | None, keeps_outputs: bool
     ) -> tuple[Executor, Sequence[Pass | Launch]]:
-        if (training := kind != FORWARD) != self._training:
+        if training != self._training:
             self.shard.train(training)
             self._training = training
         chosen = self.microbatches_of(command)
@@ -128,7 +128,7 @@ class Pipeline:
         executor = Executor(self._stages, self._ranks, self.exchange, None if is_ordered else self._reducer, work)
         if not chosen:  # a short last batch may leave a replica none
             return executor, ()
-        passes = schedule(kind, plan.stage_workers, len(chosen), plan.in_flight, command.held)
+        passes = plan.passes(len(chosen), training, command.held)
         ordered = with_transfers(passes, plan.stage_workers, plan.edges) if is_ordered else passes
         return executor, ordered[self._position]
 

@@ -13,7 +13,7 @@ from stagewise.common.tracebacks import describe_exception
 from stagewise.common.tree import describe
 from stagewise.config.schema import Spec
 from stagewise.devices.selection import is_out_of_memory, out_of_memory_advice
-from stagewise.errors import StagewiseError, listing
+from stagewise.errors import StagewiseError, WeightsLost, listing
 from stagewise.kernels.deferral import DeferredGradients, is_worth_deferring
 from stagewise.kernels.products import in_precision, uses_onednn
 from stagewise.kernels.routing import TrainedRouter
@@ -43,7 +43,7 @@ class Stage:
         }
         self._precision = spec.trainer.precision
         self._draws_random = plan.behaviour.draws_random
-        self._recompute = spec.schedule.recompute
+        self._recompute = spec.schedule.recompute or plan.recomputes
         kept = {name for edge in self.outgoing for name in edge.values}
         last_reader = {name: built.layer.name for built in self._layers for name in built.layer.inputs}
         self._spent = {
@@ -134,6 +134,8 @@ class Stage:
         return names
 
     def _failure(self, what: str, error: Exception) -> StagewiseError:
+        if isinstance(error, WeightsLost):
+            return WeightsLost(str(error))
         advice = ""
         if is_out_of_memory(error):
             advice = f"\n{out_of_memory_advice([self.index], [self.device])}"

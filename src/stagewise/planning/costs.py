@@ -10,6 +10,7 @@ from stagewise.planning.simulation import LinkSpeed, Times
 
 INT8_BLOCK = 128  # elements that share one scale
 LOGITS_AT_ONCE = 1 << 24  # that a packed model's output layer makes on a CPU
+PIECE_BYTES = 8 << 20  # of a streamed weight, that are read at a time
 PROMPT_TOKENS = 512  # generating stops adding prompts to a pass once it has this many tokens
 
 
@@ -45,6 +46,7 @@ class MatrixProfile:
     is_frozen: bool
     is_quantizable: bool
     held_bytes: float
+    is_lookup: bool = False  # only some of its rows are read, as of an embedding
 
 
 @dataclass
@@ -119,6 +121,8 @@ class MachineCosts:
     times: list[list[Times]]
     memory: list[float] = field(default_factory=list)  # bytes for each worker; empty if unknown
     links: dict[tuple[int, int], LinkSpeed] = field(default_factory=dict)  # lower rank first
+    disks: list[float] = field(default_factory=list)  # the bytes a second that each worker can read; empty if unknown
+    host_memory: dict[int, float] = field(default_factory=dict)  # that a GPU's worker may fill with streamed weights
 
     def times_on(self, worker: int) -> list[Times]:
         return self.times[worker % len(self.times)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stagewise.config.schema import Placement
+from stagewise.planning.schedule import FORWARD, Schedule, in_groups, schedule
 
 RANDOM_STATE = "#random"  # ends the name of a value that is the random generator's state
 # What one instance of the optimizer is given: a worker's parameters, a single parameter, or all of the model's.
@@ -95,6 +96,15 @@ class Behaviour:
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """The frozen weights that a worker reads from its disk whenever they are needed, by their canonical names."""
+
+    weights: tuple[str, ...] = ()
+    window_bytes: int = 0  # that they may take on its device at a time
+    host_bytes: int = 0  # that an accelerator's worker may keep of them in the host's memory
+
+
+@dataclass(frozen=True)
 class Plan(Placement):
     """Where the model is cut, what crosses each cut, and in which order micro-batches run.
 
@@ -109,6 +119,27 @@ class Plan(Placement):
     smallest_microbatch: int = 1
     replicas: int = 1
     behaviour: Behaviour = field(default_factory=Behaviour)
+    # planning/offload.py sets these, where memory is short.
+    streaming: tuple[Streaming, ...] = ()  # by worker
+    group: int = 0  # this many micro-batches pass a stage before its worker begins the next stage
+    recomputes: bool = False  # as under schedule.recompute
+
+    def passes(self, microbatches: int, trains: bool = True, held: int = 0) -> Schedule:
+        """Return each worker's passes for one batch. `schedule` explains `held`."""
+        settings = self.schedule if trains else FORWARD, self.stage_workers, microbatches, self.in_flight, held
+        return in_groups(*settings, self.group) if self.group else schedule(*settings)
+
+    def streaming_of(self, worker: int) -> Streaming:
+        return self.streaming[worker % self.replica_size] if self.streaming else Streaming()
+
+    @property
+    def streams(self) -> bool:
+        return any(streaming.weights for streaming in self.streaming)
+
+    @property
+    def is_dealt_out(self) -> bool:
+        """Whether the workers hold the layers in turn, so that one group of micro-batches keeps them all busy."""
+        return bool(self.group) and self.in_flight == 1
 
     @property
     def stage_workers(self) -> tuple[int, ...]:

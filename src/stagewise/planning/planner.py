@@ -3,16 +3,16 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, counted
-from stagewise.planning.costs import LayerProfile, MachineCosts, ModelProfile, estimated_times
+from stagewise.planning.costs import LayerProfile, MachineCosts, MatrixProfile, ModelProfile, estimated_times
 from stagewise.planning.disclosure import ALLOW, objection
 from stagewise.planning.partition import balance, connect, cut
 from stagewise.planning.plan import Plan, StagePlan, Tie
-from stagewise.planning.schedule import BACKWARD, WEIGHTS, ZERO_BUBBLE, is_ushape, most_held, schedule
+from stagewise.planning.schedule import BACKWARD, WEIGHTS, ZERO_BUBBLE, is_ushape, most_held
 from stagewise.planning.simulation import Forecast, Times, Traffic, simulate
 from stagewise.planning.sizing import training_bytes
 
@@ -37,6 +37,7 @@ class Planner:
 
     def __init__(self, spec: Spec, profile: ModelProfile) -> None:
         self.spec, self.profile = spec, profile
+        self.measured: MachineCosts | None = None  # the workers, once they have been timed
         self.microbatches = -(-len(profile.microbatch_sizes) // spec.partition.replicas)  # of the busiest replica
         self._number = {layer.name: number for number, layer in enumerate(profile.layers)}
         partition = spec.partition
@@ -104,7 +105,7 @@ class Planner:
         return Plan(
             stages=stages,
             edges=connect(profile.graph, stages, profile.behaviour.aliases),
-            ties=self._ties(stages),
+            ties=self.ties(stages),
             schedule="gpipe" if profile.loss_needs_whole_batch else spec.schedule.kind,
             in_flight=spec.schedule.in_flight or (spec.trainer.microbatches if self._may_run_ahead() else None),
             smallest_microbatch=2 if any(layer.has_batch_norm for layer in profile.layers) else 1,
@@ -118,7 +119,7 @@ class Planner:
         is_small = 0 < whole < _SMALL_ACTIVATIONS and not spec.partition.memory_gb
         return spec.topology.traits.crosses_internet or (is_small and spec.schedule.kind == ZERO_BUBBLE)
 
-    def _ties(self, stages: Sequence[StagePlan]) -> tuple[Tie, ...]:
+    def ties(self, stages: Sequence[StagePlan]) -> tuple[Tie, ...]:
         worker_of = {layer: stage.worker for stage in stages for layer in stage.layers}
         holders: dict[str, list[tuple[bool, int]]] = {}
         model, changed = self.spec.model, self.profile.behaviour.changed
@@ -152,17 +153,62 @@ class Planner:
         ]
 
     def stage_times(self, plan: Plan, machines: MachineCosts) -> list[Times]:
-        return [
-            sum((machines.times_on(stage.worker)[self._number[name]] for name in stage.layers), Times())
-            for stage in plan.stages
+        """Return each stage's times. A pass lasts as long as its reading does, if that is the slower."""
+        times = []
+        for stage in plan.stages:
+            cost = sum((machines.times_on(stage.worker)[self._number[name]] for name in stage.layers), Times())
+            forward, backward = cost.forward, cost.backward + cost.forward * bool(plan.recomputes and cost.backward)
+            if size := self._read_in_a_pass(plan, stage):
+                reading = size / machines.disks[stage.worker]
+                forward, backward = max(forward, reading), backward and max(backward, reading)
+            times.append(Times(forward, backward, cost.weights, cost.update))
+        return times
+
+    def _read_in_a_pass(self, plan: Plan, stage: StagePlan) -> float:
+        """Return what a stage streams for each micro-batch. A group shares one read, if the window holds the stage."""
+        streaming = plan.streaming_of(stage.worker)
+        streamed = set(streaming.weights)
+        matrices = [matrix for matrix in self._matrices(stage.layers) if matrix.name in streamed]
+        size = sum(matrix.held_bytes for matrix in matrices if not matrix.is_lookup)
+        passes = -(-self.microbatches // plan.group) if plan.group and size <= streaming.window_bytes else None
+        return size * (passes or self.microbatches) / self.microbatches
+
+    def bytes_read(self, plan: Plan, worker: int) -> float:
+        """Return what a worker reads from its disk for a batch, or in generating for a token."""
+        traits, each = self.spec.action_traits, sum(self._read_in_a_pass(plan, at) for at in plan.stages_of(worker))
+        return each if traits.generates else each * self.microbatches * (1 + traits.plans_for_training)
+
+    def frozen_bytes(self, plan: Plan, worker: int) -> float:
+        held = self._matrices(plan.layers_of(worker))
+        return sum({matrix.name: matrix.held_bytes for matrix in held if matrix.is_frozen}.values())
+
+    def streamed_bytes(self, plan: Plan, worker: int) -> float:
+        sizes = {matrix.name: matrix.held_bytes for matrix in self._matrices(plan.layers_of(worker))}
+        return sum(sizes[name] for name in plan.streaming_of(worker).weights)
+
+    def _matrices(self, layers: Sequence[str]) -> list[MatrixProfile]:
+        return [matrix for name in layers for matrix in self.profile.layers[self._number[name]].matrices]
+
+    def bound_by_disks(self, machines: MachineCosts) -> MachineCosts:
+        """Return the machines as if each had any amount of memory, but read each layer once for a batch's passes."""
+
+        def bound(cost: Times, layer: LayerProfile, speed: float) -> Times:
+            size = sum(matrix.held_bytes for matrix in layer.matrices if matrix.is_frozen and not matrix.is_lookup)
+            reading = size / speed / self.microbatches
+            return Times(max(cost.forward, reading), max(cost.backward, reading), cost.weights, cost.update)
+
+        rows = [
+            [bound(cost, layer, speed) for cost, layer in zip(machines.times_on(at), self.profile.layers, strict=True)]
+            for at, speed in enumerate(machines.disks)
         ]
+        return MachineCosts(rows, links=machines.links)
 
     def forecast(self, plan: Plan, machines: MachineCosts) -> Forecast:
-        actions = schedule(plan.schedule, self.workers, self.microbatches, plan.in_flight)
+        actions = plan.passes(self.microbatches)
         in_lockstep = bool(plan.ties or self.spec.trainer.clip_norm)
         times, traffic = self.stage_times(plan, machines), self.traffic(plan)
         reducing = [self._reducing_seconds(plan, worker, machines) for worker in range(plan.replica_size)]
-        return simulate(actions, self.workers, times, traffic, machines.link, in_lockstep, reducing)
+        return simulate(actions, plan.stage_workers, times, traffic, machines.link, in_lockstep, reducing)
 
     def _reducing_seconds(self, plan: Plan, worker: int, machines: MachineCosts) -> float:
         """Return the time of a ring all-reduce of the worker's gradients, taken to overlap with nothing."""
@@ -173,27 +219,32 @@ class Planner:
     def memory(self, plan: Plan) -> list[StageMemory]:
         spec, profile = self.spec, self.profile
         training = spec.action_traits.plans_for_training
-        actions = schedule(plan.schedule, plan.stage_workers, self.microbatches, plan.in_flight)
-        memory = []
+        actions, memory, passing = plan.passes(self.microbatches), [], []
         for stage in plan.stages:
             layers = [profile.layers[self._number[name]] for name in stage.layers]
             state = sum(layer.state_bytes for layer in layers) + training * training_bytes(profile, plan, stage)
             held = most_held(actions[stage.worker], stage.index, BACKWARD) + profile.trunk_ratio / profile.longest_ratio
             largest = max(layer.activation_bytes for layer in layers)
             activations: float = held * sum(layer.activation_bytes for layer in layers)
-            if not training:
-                activations = largest
-            elif spec.schedule.recompute:
+            keeps_all = training and not (spec.schedule.recompute or plan.recomputes)
+            if not keeps_all:
                 inputs = [name for layer in stage.layers for name in profile.graph[self._number[layer]].inputs]
-                activations = largest + held * sum(
-                    profile.values[name].float_bytes for name in inputs if name in profile.values
-                )
+                sizes = (profile.values[name].float_bytes for name in inputs if name in profile.values)
+                activations = held * sum(sizes) if training else 0
             if training and plan.schedule == ZERO_BUBBLE:
                 deferring = sum(layer.activation_bytes for layer in layers if _defers(layer))
                 deferred = most_held(actions[stage.worker], stage.index, WEIGHTS) * deferring
                 activations += min(deferred, spec.schedule.defer_mb * 2**20)
-            activations = activations * profile.longest_ratio + max(layer.passing_bytes for layer in layers)
-            memory.append(StageMemory(state - _counted_twice(layers), activations, sum(map(self._cache_bytes, layers))))
+            running = 0 if keeps_all else largest * profile.longest_ratio
+            passing.append(running + max(layer.passing_bytes for layer in layers))
+            state -= _not_held(layers, set(plan.streaming_of(stage.worker).weights))
+            memory.append(StageMemory(state, activations * profile.longest_ratio, sum(map(self._cache_bytes, layers))))
+        for worker in range(plan.replica_size):
+            # A worker runs one stage at a time, and all of them stream through one window.
+            index = max((stage.index for stage in plan.stages_of(worker)), key=passing.__getitem__)
+            state, activations, cache = vars(memory[index]).values()
+            window = plan.streaming_of(worker).window_bytes
+            memory[index] = StageMemory(state + window, activations + passing[index], cache)
         return memory
 
     def _cache_bytes(self, layer: LayerProfile) -> float:
@@ -273,10 +324,10 @@ def _defers(layer: LayerProfile) -> bool:
     return any(not matrix.is_frozen for matrix in layer.matrices) if layer.matrices else bool(layer.trainable)
 
 
-def _counted_twice(layers: Sequence[LayerProfile]) -> float:
-    """Return the bytes that are counted more than once because these layers have tied weights."""
+def _not_held(layers: Sequence[LayerProfile], streamed: Collection[str]) -> float:
+    """Return the bytes of these layers' state that take no memory, since they are streamed or counted twice."""
     held = [(matrix.name, matrix.held_bytes) for layer in layers for matrix in layer.matrices]
-    return sum(size for _, size in held) - sum(dict(held).values())
+    return sum(size for _, size in held) - sum(size for name, size in dict(held).items() if name not in streamed)
 
 
 def _neighbours(cuts: tuple[int, ...], last: int) -> Iterator[tuple[int, ...]]:

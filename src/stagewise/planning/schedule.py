@@ -16,6 +16,7 @@ and their backward passes come last. Backward and weights passes are numbered in
 
 import functools
 import heapq
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -53,6 +54,25 @@ def schedule(
     if kind == ZERO_BUBBLE:
         passes = [_with_weights(worker_passes, microbatches, len(workers)) for worker_passes in passes]
     return tuple(map(tuple, passes))
+
+
+@functools.lru_cache(maxsize=64)
+def in_groups(
+    kind: str, workers: tuple[int, ...], microbatches: int, in_flight: int | None, held: int, group: int
+) -> Schedule:
+    """Return the schedule in which `group` micro-batches count as one, as do a worker's consecutive stages."""
+    runs = [list(stages) for _, stages in itertools.groupby(range(len(workers)), workers.__getitem__)]
+    of_runs = tuple(workers[run[0]] for run in runs)
+    coarse = schedule(kind, of_runs, -(-microbatches // group), in_flight, -(-held // group))
+    return tuple(
+        tuple(
+            Pass(entry.kind, stage, microbatch)
+            for entry in passes
+            for stage in runs[entry.stage][:: 1 if entry.kind == FORWARD else -1]
+            for microbatch in range(microbatches)[entry.microbatch * group :][:group]
+        )
+        for passes in coarse
+    )
 
 
 def backward_order(microbatches: range, held: int) -> list[int]:

@@ -32,7 +32,7 @@ from stagewise.training.checkpoint.tensor_store import TensorStore
 from stagewise.training.measuring import MetricSet
 from stagewise.training.objective import Objective
 from stagewise.training.optim.update import Update
-from stagewise.training.stopping import following_evaluation
+from stagewise.training.stopping import dropping_unread_step, following_evaluation
 from stagewise.transport.staging import all_to_device
 
 _BATCHES_AHEAD = 2
@@ -58,7 +58,7 @@ class Engine:
         self.model, self._objective, self._control = model, objective, control
         trains, builder = spec.action_traits.plans_for_training, open_builder(model, spec.seed)
         changing = {*plan.behaviour.changed, *(tie.name for tie in plan.ties)}
-        self.frozen = FrozenWeights(builder, tensors, fingerprints, changing, trains)
+        self.frozen = FrozenWeights(builder, tensors, fingerprints, changing, trains, plan.streaming_of(self.rank))
         is_last = self.rank in plan.counterparts(plan.loss_worker)
         self._loss = objective.make_loss(builder, devices[-1]) if is_last else None
         self._has_metrics = any(spec.metrics.values()) and spec.action_traits.needs_targets
@@ -71,6 +71,9 @@ class Engine:
         self.generator = objective.generator = Generator(self._generation, control)
         self.update = Update(spec, plan, self.shard, self.pipeline.ties, exchange) if trains else None
         self._guard: BufferGuard | None = None
+        # Collectives cannot be left halfway, and half a step would leave its mark on state that a pass changes.
+        is_reversible = not (plan.behaviour.changes_buffers or plan.behaviour.changed or exchange.link.is_ordered)
+        self._may_drop_steps = spec.action_traits.trains and plan.streams and plan.replicas == 1 and is_reversible
 
     def _build_layers(self, builder: ModelBuilder, devices: Sequence[torch.device], tensors: TensorStore) -> ModelShard:
         spec, plan = self.spec, self.plan
@@ -84,6 +87,7 @@ class Engine:
         shard = ModelShard(builder, options, self._loss.layer if self._loss else None)
         for built in shard.layers.values():
             route_frozen(built.module, spec.trainer.compile)
+        self.frozen.streamed.arrange(built.module for built in shard.layers.values())
         return shard
 
     @torch.no_grad()
@@ -122,16 +126,20 @@ class Engine:
         }
         while (command := self.commands.take()).kind != CommandKind.FINISH:
             is_harmless = command.kind in (CommandKind.EVALUATE, CommandKind.MEASURE)
-            with following_evaluation(self.exchange.link) if is_harmless else contextlib.nullcontext():
+            with following_evaluation(self.exchange.link) if is_harmless else self._watching_streams():
                 handlers[command.kind](command)
+
+    def _watching_streams(self) -> contextlib.AbstractContextManager[None]:
+        return dropping_unread_step(self.exchange.link) if self._may_drop_steps else contextlib.nullcontext()
 
     # Training.
 
     def train(self, batch: Batch, step: int) -> dict[str, float]:
         """Take one optimizer step, and return its line of metrics."""
-        microbatches = self._objective.prepare(batch, self.forward)
-        command = Command(CommandKind.TRAIN, step, traced=self.exchange.timeline.is_on)
-        return self._train(self.commands.issue(command, microbatches))
+        with self._watching_streams():
+            microbatches = self._objective.prepare(batch, self.forward)
+            command = Command(CommandKind.TRAIN, step, traced=self.exchange.timeline.is_on)
+            return self._train(self.commands.issue(command, microbatches))
 
     def _train(self, command: Command) -> dict[str, float]:
         assert self.update
@@ -140,6 +148,8 @@ class Engine:
         scoring = pipeline.scoring(command, self._loss, self.update.scale.value) if self._loss else None
         with NoRandomness() if self.spec.action_traits.verifies else contextlib.nullcontext():
             terms, suspects = pipeline.find_gradients(command, scoring)
+        if self._may_drop_steps:  # so no worker updates its weights unless all could read theirs
+            self.exchange.total(f"{command.label}/read", range(self.plan.workers), None)
         check = functools.partial(pipeline.check_gradients, command.step, terms["loss"], suspects)
         metrics = terms | self.update.apply(command.label, command.step, check)
         if self._guard:

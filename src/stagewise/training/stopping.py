@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from stagewise.common.tracebacks import describe_exception
-from stagewise.errors import Fault, StagewiseError
+from stagewise.errors import Fault, StagewiseError, WeightsLost
 from stagewise.messages.control import Stopped
 from stagewise.transport.link import Alarm, Link, LinkLost
 
@@ -42,6 +42,20 @@ def following_evaluation(link: Link) -> Iterator[None]:
             yield
     except Stopped as why:
         link.raise_alarm([0], str(why))
+
+
+@contextlib.contextmanager
+def dropping_unread_step(link: Link) -> Iterator[None]:
+    """Wrap a step on any worker. If one cannot read its streamed weights, all drop the step, and worker 0 stops."""
+    try:
+        with link.heeding_alarms():
+            yield
+    except (WeightsLost, Alarm) as error:
+        if link.settings.rank == 0:
+            link.raise_alarm(link.settings.peers, "")
+            raise Stopped(str(error), error.peer if isinstance(error, Alarm) else 0) from None
+        if isinstance(error, WeightsLost):
+            link.raise_alarm([0], str(error))
 
 
 def logged_message(error: BaseException) -> str:

@@ -58,10 +58,10 @@ class Trainer:
     def _loop(self) -> None:
         self._evaluate_if_due()  # a stop may have cut the checkpoint's own evaluation short
         while not self._is_finished():
-            began = time.perf_counter()
+            began, position = time.perf_counter(), (self._batches.epoch, self._batches.offset)
             if (batch := self._take_batch()) is None:
                 break
-            self._train_on(batch, began)
+            self._train_on(batch, position, began)
             is_best = self._evaluate_if_due()
             if self._is_finished():
                 break
@@ -99,10 +99,15 @@ class Trainer:
                 self._data_error = error
         return True
 
-    def _train_on(self, batch: Batch, began: float) -> None:
+    def _train_on(self, batch: Batch, position: tuple[int, int], began: float) -> None:
+        """Take a step. `position` is the data's before this batch."""
         self._step += 1
+        try:
+            metrics = self._engine.train(batch, self._step)
+        except Stopped:  # the step was dropped before any weight changed, so a resume takes it again
+            self._step, (self._batches.epoch, self._batches.offset) = self._step - 1, position
+            raise
         self._monitor.forget_evaluation()
-        metrics = self._engine.train(batch, self._step)
         self._loss = metrics["loss"]
         if not math.isfinite(self._loss):
             in_fp16 = "use trainer.precision=bf16, " * (self._settings.precision == "fp16")

@@ -148,11 +148,11 @@ class Link(ABC):
     @contextlib.contextmanager
     def heeding_alarms(self) -> Iterator[None]:
         """Make `receive` raise `Alarm` in this context instead of waiting, once a peer has raised an alarm."""
-        self._heeds_alarms = True
+        before, self._heeds_alarms = self._heeds_alarms, True
         try:
             yield
         finally:
-            self._heeds_alarms = False
+            self._heeds_alarms = before
 
     def give_up(self) -> None:
         """Make `receive` stop waiting for any peer. This may be called from any thread."""

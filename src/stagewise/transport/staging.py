@@ -19,12 +19,27 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if not (tensor.is_cpu and tensor.layout == torch.strided and has_streams(device)):
         return tensor.to(device)
     side, computing = _side_stream(device, "up"), torch.accelerator.current_stream(device)
-    # Not `pin_memory`, which refuses a tensor that was expanded.
-    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     with side:
-        moved = pinned.to(device, non_blocking=True)
+        moved = pinned(tensor, device).to(device, non_blocking=True)
     computing.wait_stream(side)
     moved.record_stream(computing)
+    return moved
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a copy on the host, in memory that the device can read by itself if it is able to."""
+    # Not `pin_memory`, which refuses a tensor that was expanded.
+    return torch.empty_like(tensor, pin_memory=has_streams(device)).copy_(tensor)
+
+
+def upload_aside(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device from a background thread. Only that thread waits, and not the device's own work."""
+    if not has_streams(device):
+        return tensor.to(device)
+    with (side := _side_stream(device, "aside")):
+        moved = tensor.to(device, non_blocking=True)
+    side.synchronize()
+    moved.record_stream(torch.accelerator.current_stream(device))
     return moved
 
 
@@ -80,11 +95,11 @@ def _start_download(tensor: Tensor) -> tuple[Tensor, torch.Event | None]:
     snapshot = tensor.detach().clone(memory_format=torch.contiguous_format)
     if not has_streams(tensor.device):
         return snapshot.cpu().requires_grad_(tensor.requires_grad), None
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     side, done = _side_stream(tensor.device, "down"), torch.Event(tensor.device, blocking=True)
     side.wait_stream(torch.accelerator.current_stream(tensor.device))
     with side:
-        pinned.copy_(snapshot, non_blocking=True)
+        copy.copy_(snapshot, non_blocking=True)
     snapshot.record_stream(side)
     done.record(side)
-    return pinned.requires_grad_(tensor.requires_grad), done
+    return copy.requires_grad_(tensor.requires_grad), done

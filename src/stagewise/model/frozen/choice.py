@@ -23,6 +23,7 @@ class Candidate:
     parameter: nn.Parameter
     is_frozen: bool
     is_quantizable: bool
+    is_lookup: bool
 
     def form(self, wanted: str, stored: torch.dtype) -> str | None:
         """Return the format to hold the weight in, or None if it stays as the layer built it."""
@@ -59,7 +60,8 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
                 continue
             is_experts = bool(resolved.name) and parameter.dim() == 3 and is_fused_experts(module)
             frozen = all_frozen or not parameter.requires_grad or is_frozen(builder, [name])
-            yield Candidate(name, parameter, frozen, (is_linear(module) or is_experts) and not name.startswith(exact))
+            is_quantizable = (is_linear(module) or is_experts) and not name.startswith(exact)
+            yield Candidate(name, parameter, frozen, is_quantizable, isinstance(module, nn.Embedding))
 
 
 def _shared(builder: ModelBuilder, holder: nn.Module) -> set[int]:

@@ -1,5 +1,6 @@
 """A worker's frozen weights: compacted as they are read, checked by fingerprint, and left out of checkpoints."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -14,7 +15,10 @@ from stagewise.kernels.frozen_weight import FrozenWeight
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.frozen.choice import candidates
 from stagewise.model.shard import ModelShard
+from stagewise.offload.streamed import Streamed
+from stagewise.planning.plan import Streaming
 from stagewise.storage.weights import LOSS, PART_SEPARATOR
+from stagewise.training.checkpoint.streaming import StreamedWeights, add_to_fingerprint
 from stagewise.training.checkpoint.tensor_store import TensorStore, dtype_of
 
 _FILE_BYTES = 8 << 20  # writing takes twice that much memory
@@ -30,6 +34,7 @@ class FrozenWeights:
         expected: Mapping[str, str],
         written: Collection[str],
         trains: bool,
+        streaming: Streaming,
     ) -> None:
         """`expected` has the fingerprints of the run being continued. The model changes those in `written`."""
         self._builder, self._resolved, self._tensors = builder, builder.resolved, tensors
@@ -40,6 +45,7 @@ class FrozenWeights:
         self._sums: dict[int, list[float]] = {}
         self._loaded: set[str] = set()
         self._is_written = False
+        self.streamed = StreamedWeights(streaming, tensors)
 
     def _stored(self, name: str) -> Tensor | None:
         return read_tensor(self._resolved, self._resolved.stored_name(name), self._tensors.stored, self._tensors.read)
@@ -54,20 +60,31 @@ class FrozenWeights:
             form = entry.form(
                 self._resolved.frozen_dtype, self._types.get(self._resolved.stored_name(entry.name), weight.dtype)
             )
-            if not form or type(weight) is not nn.Parameter or self._builder.canonical(entry.name) in self._written:
+            name = self._builder.canonical(entry.name)
+            if type(weight) is not nn.Parameter or name in self._written:
                 continue
-            if (value := self._stored(entry.name)) is None:
-                initialise(weight)
-                value = weight.data
-            if self._trains or self._expected:
-                self._fingerprints[id(weight)] = fingerprint(value)
-            held = FrozenWeight(compact(value, form, device), tuple(weight.shape), weight.dtype)
+            whole = functools.partial(self._value, entry.name, weight, initialise)
+            if name in self.streamed.names:
+                opened = self.streamed.open(self._resolved.stored_name(entry.name), form or "stored", device, whole)
+                matrix, self._fingerprints[id(weight)] = opened
+            elif form:
+                matrix = compact(value := whole(), form, device)
+                if self._trains or self._expected:
+                    self._fingerprints[id(weight)] = fingerprint(value)
+            else:
+                continue
+            held = FrozenWeight(matrix, tuple(weight.shape), weight.dtype)
             # Swapping keeps the parameter's identity, so every reference to it stays valid.
             torch.utils.swap_tensors(weight, nn.Parameter(held, requires_grad=False))
         self._loaded |= {
             name for name, param in holder.named_parameters(remove_duplicate=False) if isinstance(param, FrozenWeight)
         }
         release_freed_memory()
+
+    def _value(self, name: str, weight: Tensor, initialise: Callable[[Tensor], None]) -> Tensor:
+        if (value := self._stored(name)) is None:
+            initialise(weight)
+        return weight.data if value is None else value
 
     def check(self, shard: ModelShard) -> None:
         """Fingerprint the frozen weights once all are loaded, and refuse any that is not the expected one."""
@@ -129,14 +146,13 @@ def check_fingerprint(name: str, found: str, expected: Mapping[str, str]) -> Non
 def _values_of(weight: Tensor) -> Tensor:
     if not isinstance(weight, FrozenWeight):
         return weight.detach()
+    if isinstance(weight.matrix, Streamed) and weight.matrix.float_type:
+        return weight.matrix.rows(0, weight.matrix.shape[0], weight.matrix.float_type).view(weight.shape)
     return weight.matrix.values.view(weight.shape) if isinstance(weight.matrix, Floats) else weight.materialize()
 
 
 def fingerprint(values: Tensor) -> str:
-    """Hash the values as float32, so that upcasting a 16-bit weight keeps its fingerprint."""
-    digest, flat = hashlib.sha256(), values.detach().reshape(-1)
-    for start in range(0, len(flat), 1 << 18):
-        digest.update(flat[start : start + (1 << 18)].cpu().float().numpy().data)
+    add_to_fingerprint(digest := hashlib.sha256(), values)
     return digest.hexdigest()[:16]
 
 

@@ -86,7 +86,7 @@ class TensorStore:
 
     def __init__(self, control: Control, stored: dict[str, StoredTensor], run_dir: str | None) -> None:
         self.stored, self.bytes_fetched = stored, 0
-        self._control = control
+        self._control, self.is_local = control, bool(run_dir)
         self._folder = CheckpointFolder(Path(run_dir, CHECKPOINTS)) if run_dir else None
         if not self._folder:
             cache.reserve(_key_of(tensor) for tensor in stored.values() if tensor.stamp)
@@ -105,6 +105,20 @@ class TensorStore:
             with contextlib.suppress(OSError):  # it is then fetched again the next time
                 cache.store(key, functools.partial(_write_cached, tensor), stored.size)
         return tensor
+
+    def read_rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Return some rows of a tensor, whose rows are all its axes but the last."""
+        stored = self.stored[name]
+        row_bytes = stored.shape[-1] * dtype_of(stored).itemsize
+        first, size = start * row_bytes, (stop - start) * row_bytes
+        part = StoredTensor(stored.file, stored.dtype, [stop - start, stored.shape[-1]], stored.start + first, size)
+        if self._folder:
+            return read_stored(part)
+        self.bytes_fetched += size
+        return _assemble(part, lambda offset: self._control.ask(ReadTensor(name, first + offset))[: size - offset])
+
+    def show_progress(self) -> None:
+        self._control.send(Progress())
 
     def write(self, step: int, name: str, content: bytes) -> None:
         if self._folder:

@@ -1,0 +1,102 @@
+"""The pieces that a worker has in memory. A thread reads those that come next, while the worker computes."""
+
+import itertools
+import mmap
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise._compat.autograd import is_in_backward
+from stagewise.kernels.formats import Matrix
+from stagewise.offload.pieces import Piece
+from stagewise.storage.weight_disk import WeightFile, buffer_for
+from stagewise.transport.staging import pinned, upload_aside
+
+
+class Source(NamedTuple):
+    piece: Piece
+    file: WeightFile
+    device: torch.device
+
+
+class Window:
+    """Holds the running layer's pieces, and as many of the next layers' as `room` bytes allow.
+
+    A layer stays whole while micro-batches pass through it, so they share one read, as do its recomputed forward pass
+    and its backward pass. For an accelerator, up to `host_room` bytes also stay in the host's pinned memory.
+    """
+
+    def __init__(self, room: int, host_room: int) -> None:
+        self.bytes_read = 0
+        self._room, self._host_room = room, host_room
+        self._layers: list[list[Source]] = []
+        self._layer_of: dict[Source, int] = {}
+        self._held: dict[Source, tuple[Future[Matrix], mmap.mmap | None]] = {}  # the longest unwanted come first
+        self._on_host: dict[Source, dict[str, Tensor]] = {}
+        self._reader = ThreadPoolExecutor(1)
+        self._position: object = None
+
+    def add_layer(self, sources: Sequence[Source]) -> None:
+        """Name the pieces of the worker's next layer, in the order in which its forward pass needs them."""
+        self._layer_of |= dict.fromkeys(sources, len(self._layers))
+        self._layers.append(list(sources))
+
+    def fetch(self, source: Source) -> Matrix:
+        """Return the piece. It is valid until the next call."""
+        position = self._layer_of.get(source), is_in_backward()
+        if position != self._position or source not in self._held:
+            wanted = self._first_that_fit(source, *position)
+            self._make_room_and_read(wanted)
+            # Where only a part of the layer fits, the window moves on with each piece.
+            is_whole = position[0] is not None and wanted.keys() >= set(self._layers[position[0]])
+            self._position = position if is_whole else None
+        return self._held[source][0].result()
+
+    def _first_that_fit(self, source: Source, layer: int | None, is_backward: bool) -> dict[Source, None]:
+        wanted, size = {source: None}, source.piece.size
+        for other in () if layer is None else self._after(source, layer, is_backward):
+            if other not in wanted:
+                if (size := size + other.piece.size) > self._room:
+                    break
+                wanted[other] = None
+        return wanted
+
+    def _after(self, source: Source, layer: int, is_backward: bool) -> Iterator[Source]:
+        pieces = self._layers[layer]
+        place = pieces.index(source)
+        later = reversed(self._layers[:layer]) if is_backward else self._layers[layer + 1 :]
+        return itertools.chain(pieces[place:], pieces[:place], *later)
+
+    def _make_room_and_read(self, wanted: dict[Source, None]) -> None:
+        held = self._held
+        unwanted = [source for source in held if source not in wanted]
+        missing = [source for source in wanted if source not in held]
+        size = sum(source.piece.size for source in (*held, *missing))
+        spare: list[mmap.mmap] = []  # reused, since each page of new memory costs a fault
+        for source in unwanted:
+            if held[source][0].cancel() or size > self._room:
+                spare += filter(None, [held.pop(source)[1]])
+                size -= source.piece.size
+        for source in wanted:
+            if source in held:
+                held[source] = held.pop(source)
+                continue
+            buffer = buffer_for(source.piece.size) if source.device.type == "cpu" else None
+            if fitting := next((other for other in spare if buffer and len(other) == len(buffer)), None):
+                spare.remove(buffer := fitting)
+            held[source] = self._reader.submit(self._read, source, buffer), buffer
+
+    def _read(self, source: Source, buffer: mmap.mmap | None) -> Matrix:
+        piece, file, device = source
+        if (tensors := self._on_host.get(source)) is None:
+            tensors = piece.tensors_in(file.read(piece.offset, piece.size, buffer or buffer_for(piece.size)))
+            self.bytes_read += piece.size
+            if device.type == "cpu":
+                return piece.matrix(tensors)
+            tensors = {name: pinned(tensor, device) for name, tensor in tensors.items()}
+            if piece.size <= self._host_room:
+                self._on_host[source], self._host_room = tensors, self._host_room - piece.size
+        return piece.matrix({name: upload_aside(tensor, device) for name, tensor in tensors.items()})
