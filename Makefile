@@ -31,10 +31,10 @@ $(VENV)/.installed: $(VENV)/.runnable
 run: $(VENV)/.runnable
 	$(BIN)/python train.py $(ARGS)
 
-# Each test host starts its own Python, and should find the source compiled.
+# Each test host starts its own Python, and should find the source compiled. Long tests often wait, so more run at once.
 test test-long: setup
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n 3 --dist worksteal -m "$(if $(filter test,$@),not long,long)" $(ARGS)
+	$(BIN)/python -m pytest --dist worksteal $(if $(filter test,$@),-n 3 -m "not long",-n 4 -m long) $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu $(ARGS)
