@@ -28,3 +28,16 @@ class HardExamples(Objective):
 
     def denominator(self, target):
         return int(target[1].sum())
+
+
+class WithTwin(HardExamples):
+    def __init__(self, share, twins_share):
+        super().__init__(share)
+        self._twins_share = twins_share
+
+    def plain_twin(self, model, forward):
+        def loss_of(batch):
+            losses = functional.cross_entropy(forward(batch.input), batch.target, reduction="none")
+            return losses[losses >= losses.quantile(1 - self._twins_share)].mean()
+
+        return loss_of

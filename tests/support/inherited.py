@@ -72,6 +72,8 @@ def _chat(folder):
         "data.train_on": "all",
         "model.name": save_chat_model(folder / "other", **_ONE_BLOCK, initializer_range=0.2),
         "model.task": "text_classification",
+        "model.revision": "main",
+        "model.new_tokens": "[extra]",
         "model.config": "{rms_norm_eps: 0.5}",
         "model.keywords": "{use_cache: false, position_ids: 3}",
         "model.freeze": "['*q_proj*']",

@@ -19,6 +19,7 @@ from stagewise.cluster.worker_group import WorkerGroup, await_answers
 from stagewise.common.signals import on_stop_signal
 from stagewise.config.actions import Scope
 from stagewise.config.resolvers import in_batch_job
+from stagewise.config.stored_run import with_stored_base
 from stagewise.errors import Fault, StagewiseError, counted, shown_path
 from stagewise.messages import protocol
 from stagewise.messages.events import (
@@ -225,7 +226,7 @@ class Coordinator:
 
     def _inspect(self, source: ResumeSource) -> protocol.Inspection:
         """Start worker 0 alone, and return what it finds out about the data and the model."""
-        spec, trained = self._spec, source.description
+        spec, trained = with_stored_base(self._spec, source.start, bool(source.checkpoint)), source.description
         if source.checkpoint and trained["seed"] != spec.seed:
             spec = with_seed(spec, trained["seed"])
             self._events.note(f"Using the checkpoint's seed={spec.seed}.")

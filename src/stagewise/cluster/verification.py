@@ -14,7 +14,14 @@ def other_run(pool: HostPool, inspection: Inspection, plan: Plan) -> tuple[Inspe
     planner, given = Planner(spec, profile), spec.partition.memory_gb
     needs = planner.worker_memory(plan)
     state = sum(layer.state_bytes + layer.trainable_bytes * (1 + profile.optimizer_copies) for layer in profile.layers)
-    whole = state + sum(layer.activation_bytes for layer in profile.layers) * len(profile.microbatch_sizes)
+    activations: float = sum(layer.activation_bytes for layer in profile.layers) * len(profile.microbatch_sizes)
+    if (
+        profile.is_packed and profile.tokens
+    ):  # the plain loop pads, and holds all logits, their softmax and its gradient
+        positions = profile.labels.size / 8
+        vocabulary = max(size for shape in profile.layers[-1].state.values() for size in shape)
+        activations = activations * positions / profile.tokens + 3 * 4 * positions * vocabulary
+    whole = state + activations
     beside = needs[0] if given else sum(needs[rank % plan.replica_size] for rank in pool.neighbours(0))
     if plan.replica_size == 1 or whole + beside <= (given * 1e9 if given else pool.host_of(0).info.memory):
         return None

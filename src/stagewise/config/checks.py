@@ -31,8 +31,9 @@ def _check_model(spec: Spec) -> None:
             f"{' and '.join(sources)} are both set, but a model has one source. Choose model=huggingface for "
             "model.name; put model.module in a file of its own, as my_conf/model/mine.yaml, and choose model=mine."
         )
-    if not model.name and (model.task or model.config):
-        raise StagewiseError("model.task and model.config are for model=huggingface. Choose it, or drop them.")
+    for key in () if model.name else ("task", "config", "revision", "new_tokens"):
+        if getattr(model, key):
+            raise StagewiseError(f"model.{key} is for model=huggingface. Choose that, or drop the key.")
     if model.module or model.name:
         return  # where these can be cut is known only once they are traced
     if model.keywords or model.output:
@@ -218,11 +219,6 @@ def _check_action(spec: Spec) -> None:
     if spec.action_traits.trains and spec.trainer.eval_every and data.val is None:
         raise StagewiseError(
             f"trainer.eval_every={spec.trainer.eval_every}, but data.val is not set. Set it, or drop eval_every."
-        )
-    if spec.action_traits.verifies and not spec.is_supervised:
-        raise StagewiseError(
-            f"action={spec.action} compares with a plain supervised loop, so it cannot check another objective. "
-            "Compare the run's losses with those of partition=single trainer.microbatches=1."
         )
     if spec.action_traits.verifies and spec.trainer.resume:
         raise StagewiseError(

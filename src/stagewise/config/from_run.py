@@ -7,7 +7,7 @@ config/inherited.py then sees to it that each of them takes effect.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +40,17 @@ def reusable_sections(written: Any, resolved: Any) -> dict[str, Any]:
 
 def expand_from_run(overrides: Sequence[str]) -> list[str]:
     """Return the overrides that `from_run` stands for, followed by the given ones."""
-    typed = {word.lstrip("+~").partition("=")[0]: word.partition("=")[2] for word in overrides}
-    if (given := _path_in(typed, "from_run")) is None:
+    typed = typed_values(overrides)
+    if (given := path_in(typed, "from_run")) is None:
         _refuse_ignored_words(typed)
         return [*_data_for_prompts(typed), *overrides]
     run = open_run(given)
     sections, weights, action = run.sections, run.weights, ACTIONS.get(typed.get("action", "train"))
     model, data = sections["model"], sections["data"]
-    if model.get("name") and (weights / "config.json").exists() and "model.weights" not in typed:
+    if model.get("name") and (weights / "config.json").exists() and not {"model.weights", "model.revision"} & {*typed}:
         model["name"] = str(weights)  # so that the hub is not asked again
+    if model.get("revision") and (path_in(typed, "model.name") or model["name"]) != run.description["model"]["name"]:
+        model["revision"] = None  # it is a commit of another model
     if "data.path" in typed and "val_path" in data:
         data["val_path"] = None
     if run.has_adapter:
@@ -75,7 +77,11 @@ def refuse_untyped(from_run: object, overrides: Sequence[str]) -> None:
         raise StagewiseError(f"from_run is set in a config file, where it does nothing. Type from_run={from_run}.")
 
 
-def _path_in(typed: dict[str, str], key: str) -> str | None:
+def typed_values(overrides: Sequence[str]) -> dict[str, str]:
+    return {word.lstrip("+~").partition("=")[0]: word.partition("=")[2] for word in overrides}
+
+
+def path_in(typed: Mapping[str, str], key: str) -> str | None:
     if key not in typed:
         return None
     (parsed,) = OverridesParser.create().parse_overrides([f"{key}={typed[key]}"])
@@ -108,7 +114,7 @@ def _refuse_ignored_words(typed: dict[str, str]) -> None:
     for key in (
         ("model.weights", "trainer.resume") if "none" in (typed.get("adapter"), typed.get("adapter.kind")) else ()
     ):
-        if (given := _path_in(typed, key)) and _has_adapter(given):
+        if (given := path_in(typed, key)) and _has_adapter(given):
             raise StagewiseError(
                 f"adapter=none, but {key}={given} has an adapter. For the model without it, give from_run={given} "
                 f"in place of {key}; else drop adapter=none."

@@ -86,7 +86,15 @@ def _why_idle_elsewhere(key: str, spec: Spec, inheritance: Inheritance) -> str |
     if key == "seed" and traits.needs_trained_model:
         is_fixed = _has_known_layers(spec) and is_shipped(getattr(spec.data, spec.main_split or "train"))
         return f"action={spec.action} draws no random numbers here. Drop it." if is_fixed else None
-    if key == "model.name" and spec.model.name and "frozen" not in run.description:
+    if key == "model.new_tokens" and not set(spec.model.new_tokens) - set(
+        inheritance.stored["model"].get("new_tokens", ())
+    ):
+        return "the run's own tokens stay, and this adds none. Drop it."
+    if (
+        key in ("model.name", "model.revision")
+        and getattr(spec.model, key.partition(".")[2])
+        and "frozen" not in run.description
+    ):
         return "the run's weights replace all of that model's. To use the model's own, add model.weights=null."
     if run.has_adapter and spec.adapter.kind != "none" and _is_under(key, _OF_THE_ADAPTER):
         return "the adapter is trained already. Drop it. For a new adapter on the base model, give no from_run."

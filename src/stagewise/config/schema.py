@@ -43,6 +43,8 @@ class ModelSpec:
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
     output: str | None = None
     name: str | None = None
+    revision: str | None = None
+    new_tokens: tuple[str, ...] = ()
     task: PretrainedTask | None = None
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     frozen_dtype: FrozenType = "stored"

@@ -2,14 +2,15 @@
 
 import functools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
 
 
@@ -80,6 +81,19 @@ def open_run(given: str) -> StoredRun:
     return run
 
 
+def with_stored_base(spec: Spec, description: Mapping[str, Any], resumes: bool) -> Spec:
+    """Keep to the commit and the added tokens of the weights with this description."""
+    model, stored = spec.model, description.get("model", {})
+    if not model.name:
+        return spec
+    # A resume has the command of the run's start, in which a branch meant the commit of that day.
+    keeps_commit = model.name == stored.get("name") and stored.get("revision") and (resumes or not model.revision)
+    tokens = tuple(dict.fromkeys([*stored.get("new_tokens", ()), *model.new_tokens]))
+    return replace(
+        spec, model=replace(model, revision=stored["revision"] if keeps_commit else model.revision, new_tokens=tokens)
+    )
+
+
 def _sections_of_release_0_1(file: Path) -> dict[str, Any]:
     written = next(own for folder in file.resolve().parents[:3] if (own := folder / ".hydra/config.yaml").exists())
     config = yaml.safe_load(written.read_bytes())
@@ -92,6 +106,9 @@ def _point_at_files(run: StoredRun) -> None:
     model |= {"weights": str(run.weights), "partial_weights": False}
     if base := run.description.get("frozen", {}).get("model_name"):
         model["name"] = base
+    if model.get("name"):
+        stored = run.description.get("model", {})
+        model |= {"revision": stored.get("revision"), "new_tokens": stored.get("new_tokens", [])}
     for key in ("path", "val_path"):
         if data.get(key) and run.split.get(key) and Path(run.split[key]).exists():
             data[key] = run.split[key]

@@ -40,11 +40,15 @@ def untied_in_files(folder: Path, key: str, model: Any) -> list[str]:
     return [name for name, source in pairs if not same_bytes(whole[name], whole[source])]
 
 
-def match_files(folder: Path, key: str, model: Any) -> Match:
-    """Match the files to the model. Refuse those of other sizes or of another model; the caller judges the rest."""
+def match_files(folder: Path, key: str, model: Any, may_grow: bool = False) -> Match:
+    """Match the files to the model. Refuse those of other sizes or of another model; the caller judges the rest.
+
+    With `may_grow`, the files may hold fewer tokens than the model, and the caller replaces those tensors.
+    """
     state, files = model.state_dict(keep_vars=True), _tensors_in(folder)
     stored = find_stored(model, files, key)
     resized = [name for name in state if name in stored and stored[name].shape != list(state[name].shape)]
+    resized = [name for name in resized if not (may_grow and _lacks_tokens(model, stored[name].shape, state[name]))]
     for name in resized:
         if not (_is_head(model, name) and _classifies(model)):
             raise StagewiseError(
@@ -78,6 +82,11 @@ def match_files(folder: Path, key: str, model: Any) -> Match:
         [name for name in unused if name not in of_other_tasks],
         sorted({entry.file for name in resized for entry in stored[name].entries.values()}),
     )
+
+
+def _lacks_tokens(model: Any, stored_shape: list[int], tensor: Any) -> bool:
+    vocabulary, sizes = model.config.get_text_config().vocab_size, zip(stored_shape, tensor.shape, strict=False)
+    return len(stored_shape) == tensor.dim() and all(was == now or was < now == vocabulary for was, now in sizes)
 
 
 def _tensors_in(folder: Path) -> dict[str, StoredTensor]:

@@ -20,10 +20,12 @@ from stagewise.huggingface.conversion import sketch_of
 from stagewise.huggingface.folder import CONFIG, companions
 from stagewise.huggingface.loss import WithRouterLoss
 from stagewise.huggingface.matching import Match, match_files, untied_in_files
+from stagewise.huggingface.new_tokens import NewTokens
 from stagewise.huggingface.source import PretrainedSource
 from stagewise.storage.peft_format import open_adapter
-from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel, stored_adapter
 from stagewise.storage.tensor_files import bytes_an_entry
+from stagewise.storage.weights import open_weights
 
 _DATA_FOR = {
     "causal_lm": "token ids, with the next tokens as the target, as data=text gives",
@@ -53,7 +55,7 @@ def resolve_pretrained(
         untied = untied_in_files(source.folder, source.key, sketch)
         if untied and (trained := start.get("model", {}).get("module")):
             untied = trained.get("untied", [])  # its weights were trained with these ties
-        match = match_files(source.folder, source.key, sketch_of(source.task, text, *untied))
+        match = match_files(source.folder, source.key, sketch_of(source.task, text, *untied), bool(source.new_tokens))
         stored_bytes = bytes_an_entry(match.tensors.values())
     # Stored weights that a run starts from are checked against the whole model themselves.
     notes = [*source.notes, *([] if spec.model.weights or spec.trainer.resume else _account(spec, source.key, match))]
@@ -73,11 +75,34 @@ def resolve_pretrained(
         source.has_other_config(),
         match.files_of_old_head,
     )
+    if source.new_tokens:
+        files = _with_new_tokens(spec, source.new_tokens, files, sketch_of(source.task, text, *untied), start)
     model = ResolvedModel(**vars(spec.model), files=files, stored_bytes=stored_bytes, notes=tuple(notes))
     no_cache = {"use_cache": False} if "use_cache" in inspect.signature(sketch.forward).parameters else {}
     output = None if model.loss is None and model.output == "logits" else model.output  # its own loss is another field
-    model = dataclasses.replace(model, module=module, keywords=no_cache | model.keywords, output=output)
+    model = dataclasses.replace(
+        model, module=module, revision=source.commit, keywords=no_cache | model.keywords, output=output
+    )
     return _with_router_loss(model, sketch) if spec.action_traits.needs_targets else model
+
+
+def _with_new_tokens(
+    spec: Spec, tokens: NewTokens, files: PretrainedFiles, sketch: Any, start: Mapping[str, Any]
+) -> PretrainedFiles:
+    trained, has_adapter = start.get("model", {}).get("new_tokens", ()), bool(stored_adapter(start))
+    if (has_adapter or spec.trainer.resume) and (added := [token for token in tokens.ids if token not in trained]):
+        whole = (
+            "merge its adapter with action=export, and give that folder as model.name"
+            if has_adapter
+            else "use from_run"
+        )
+        raise StagewiseError(
+            f"model.new_tokens adds {listing(added)}, but {spec.trainer.resume or spec.model.weights} was trained "
+            f"without. Drop that. To add tokens to what it has learned, {whole}."
+        )
+    is_fresh = spec.model.weights and not (has_adapter or spec.trainer.resume)
+    weights = open_weights(spec.model.weights).tensors if spec.model.weights and is_fresh else {}
+    return tokens.grow(files, sketch, weights, trained if is_fresh else (), spec.seed)
 
 
 def _account(spec: Spec, key: str, match: Match) -> list[str]:

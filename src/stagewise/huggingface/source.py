@@ -18,7 +18,10 @@ from stagewise.huggingface.chat_template import ChatTemplate
 from stagewise.huggingface.conversion import sketch_of
 from stagewise.huggingface.folder import CONFIG, companions, find_folder
 from stagewise.huggingface.library import AUTO_CLASSES, first_line
+from stagewise.huggingface.new_tokens import NewTokens
 from stagewise.huggingface.rope import is_dynamic
+from stagewise.huggingface.settings import change_settings
+from stagewise.huggingface.token_range import TokenRange
 from stagewise.storage.cache import digest_of_files
 
 _NOT_SETTINGS = ("architectures", "dtype", "_name_or_path")
@@ -36,21 +39,25 @@ class PretrainedSource:
         self.key = f"model.name={spec.name}"
         self._has_own_loss = spec.loss is None
         library()
-        self.folder = find_folder(spec.name, with_weights=not only_plans)
-        self.name = str(self.folder) if Path(spec.name).expanduser().is_dir() else spec.name
+        self.folder = find_folder(spec.name, spec.revision, with_weights=False)
+        is_local = Path(spec.name).expanduser().is_dir()
+        self.name = str(self.folder) if is_local else spec.name
+        self.commit = None if is_local else self.folder.name
         self.config = self._open(library().AutoConfig, CONFIG)
         self._published = self._settings()
-        for name, value in spec.config.items():
-            if not hasattr(self.config, name):
-                advice = suggest(name, self.config.to_dict())
-                raise StagewiseError(f"model.config.{name}={value}: {self.key} has no such setting. {advice}")
-            try:
-                setattr(self.config, name, float(value) if _wants_float(self.config, name, value) else value)
-            except Exception as error:
-                raise StagewiseError(f"model.config.{name}={value}: {' '.join(str(error).split())}") from None
+        change_settings(self.config, spec.config, self.key)
         if getattr(self.config, "quantization_config", None):
             raise StagewiseError(f"{self.key} is quantized, and cannot be trained. Use the model's full weights.")
         self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
+        if (
+            not only_plans
+        ):  # the weights come last, so that whatever the config rules out is refused before the download
+            find_folder(spec.name, self.commit)
+        reads_tokens = self.task not in ("image_classification", "audio_classification")
+        if spec.new_tokens and not reads_tokens:
+            raise StagewiseError(f"model.new_tokens is set, but {self.key} ({self.task}) reads no tokens. Drop it.")
+        self.new_tokens = NewTokens(spec.new_tokens, self._tokenizer, self.config) if spec.new_tokens else None
+        self.token_range = TokenRange(self, spec.new_tokens) if reads_tokens else None
 
     def has_other_config(self) -> bool:
         """Return whether the data or `model.config` have changed what the folder's config.json says."""
@@ -105,7 +112,8 @@ class PretrainedSource:
     def identity(self) -> str:
         """Return a key that identifies the tokenizer, for caching its work."""
         files = [file for file in map(Path, companions(self.folder)) if file.name != "generation_config.json"]
-        return f"{library().__version__} {type(self._tokenizer).__name__} {digest_of_files(files)}"
+        added = f" {self.new_tokens.ids}" if self.new_tokens else ""
+        return f"{library().__version__} {type(self._tokenizer).__name__} {digest_of_files(files)}{added}"
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -138,6 +146,8 @@ class PretrainedSource:
         if is_flat:
             kept = {key: value for key, value in input.items() if isinstance(value, Tensor)}
             input = kept if self._has_own_loss else {key: value for key, value in kept.items() if key != LABELS}
+        if self.token_range:
+            self.token_range.check_batch(input, target)
         if not isinstance(target, Tensor) or target.dim() != 2:
             return input, target
         if self.task == "causal_lm" and is_flat:
@@ -148,13 +158,13 @@ class PretrainedSource:
         return input, target
 
     def _decoder_input(self, target: Tensor) -> Tensor:
-        if shift := getattr(self._sketch, "prepare_decoder_input_ids_from_labels", None):
+        if shift := getattr(self.sketch, "prepare_decoder_input_ids_from_labels", None):
             return shift(labels=target)
         shifted = functional.pad(target[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORED, self.pad_token_id)
 
     @functools.cached_property
-    def _sketch(self) -> Any:
+    def sketch(self) -> Any:
         return sketch_of(self.task, self.config.to_json_string(use_diff=False))
 
     def encode_images(self, images: list[Any]) -> dict[str, Tensor]:
@@ -197,7 +207,3 @@ def _rough_tokenizer() -> Any:
     pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "<any>": 1}, "<any>"))
     pieces.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]{1,4}"), "isolated")
     return library().TokenizersBackend(tokenizer_object=pieces, eos_token="<end>", pad_token="<end>")
-
-
-def _wants_float(config: Any, name: str, value: object) -> bool:
-    return type(value) is int and isinstance(getattr(config, name), float)

@@ -66,6 +66,7 @@ def adapter_config(model: ResolvedModel, base: str | None) -> dict[str, Any]:
         "task_type": task_type,
         "auto_mapping": auto_mapping,
         "base_model_name_or_path": base,
+        "revision": model.revision if base == model.name else None,
         "inference_mode": True,
         "bias": "none",
         "fan_in_fan_out": adapter.transposed == adapter.targets,

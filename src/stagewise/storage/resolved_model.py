@@ -40,6 +40,8 @@ class PretrainedFiles:
     new: list[str] = field(default_factory=list)  # parameters that it has no values for
     has_other_config: bool = False  # than its folder, as with the data's classes
     files_of_old_head: list[str] = field(default_factory=list)  # they hold a head of another size
+    new_token_ids: list[int] = field(default_factory=list)  # of `model.new_tokens`
+    grown: list[str] = field(default_factory=list)  # tensors that were made anew, with rows for those tokens
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Finds the stored tensor, if any, that each of a model's names starts from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stagewise.errors import StagewiseError, listing
 from stagewise.storage.peft_format import adapted_module, open_adapter
@@ -41,7 +41,13 @@ class StartingPoint:
         if self.weights:
             is_adapted = stored_adapter(self.weights.description)
             new = [name for name in shapes if model.adapter and not is_adapted and adapted_module(name)]
-            found |= fit_weights(self.weights, shapes, ties, partial, fix, {*new, *self.weights.left_out})
+            # Tensors that have grown from these weights take their place.
+            has_tokens = list(self.weights.description.get("model", {}).get("new_tokens", ())) == list(model.new_tokens)
+            grown = () if has_tokens else model.files.grown
+            kept = replace(
+                self.weights, tensors={key: at for key, at in self.weights.tensors.items() if key not in grown}
+            )
+            found |= fit_weights(kept, shapes, ties, partial, fix, {*new, *grown, *self.weights.left_out})
         if self.peft_folder and not (self.weights and is_adapted):  # a stored adapter has trained on from that folder
             adapter = Weights(f"adapter.weights={self.peft_folder}", open_adapter(self.peft_folder)[1], {})
             base_names = {name for name in shapes if not adapted_module(name)}

@@ -9,6 +9,7 @@ from stagewise.training.callbacks import CallbackList
 from stagewise.training.checkpoint.checkpointer import Checkpointer
 from stagewise.training.datasets import Datasets
 from stagewise.training.engine import Engine
+from stagewise.training.objective import Objective
 from stagewise.training.weight_samples import WorkerSamples
 
 
@@ -17,6 +18,7 @@ class ActionContext:
     """Worker 0's parts, once all layers are built and loaded. The other workers follow `engine.commands`."""
 
     engine: Engine
+    objective: Objective
     checkpointer: Checkpointer
     callbacks: CallbackList
     control: Control

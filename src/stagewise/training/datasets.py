@@ -1,6 +1,7 @@
 """The datasets that worker 0 opens for an action."""
 
 import dataclasses
+from collections import deque
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -75,10 +76,24 @@ class Datasets:
         return self._open(self._split, batch_size=batch_size)
 
     def sample(self) -> Batch:
-        """Return the first batch, and check that no dataset is empty."""
+        """Return the first batch, and check that no dataset is empty or has a token that the model lacks."""
         if self.val:
             self.val.first_batch()
-        return self.main.first_batch()
+        batch = self.main.first_batch()
+        self._check_tokens()
+        return batch
+
+    def _check_tokens(self) -> None:
+        """Refuse a token that the model has no row for now, and not when training comes to it."""
+        if not (self.processor and (token_range := self.processor.token_range) and token_range.may_be_exceeded):
+            return
+        for loader in filter(None, (self.main, self.val)):
+            if isinstance(loader.dataset, Prompts):
+                token_range.check(max(max(prompt.tokens) for prompt in loader.dataset.all()))
+            elif isinstance(largest := getattr(loader.dataset, "largest_token", None), int):
+                token_range.check(largest)
+            elif not isinstance(loader.dataset, IterableDataset):  # a stream may never end
+                deque(loader.whole(), 0)  # each batch is checked as it is made
 
     def rewind(self) -> None:
         """Reopen the streams, since reading a sample may have consumed part of them."""

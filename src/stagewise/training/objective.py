@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch
@@ -61,6 +61,14 @@ class Objective:
     def denominator(self, target: Any) -> float:
         """Return what the mean loss divides by, so that the micro-batches' losses add up to the whole batch's."""
         raise NotImplementedError("an objective must define denominator(target)")
+
+    def plain_twin(self, model: nn.Module, forward: Callable[[Any], Any]) -> Callable[[Batch], Tensor]:
+        """Return a function that gives a whole batch's loss in plain PyTorch, for `action=verify`.
+
+        Worker 0 calls this once, after the pipeline has taken its steps. `model` is unsplit, unpacked and untrained, so
+        a reference can be copied from it, and `forward(input)` calls it. The function then gets each step's batch.
+        """
+        raise NotImplementedError
 
     def for_metrics(self, output: Any, target: Any) -> Iterator[tuple[Any, Any]]:
         """Yield a whole batch as the predictions and targets that the config's metrics take."""

@@ -31,9 +31,11 @@ class Comparison:
         self.loss = Difference(
             f"step {int(gap.argmax()) + 1}", float(gap.max()), float(gap.max()) / _LOSS / self._slack
         )
-        names = [
-            name.removeprefix(FINAL) for name in run if name.startswith(FINAL) and name in reference and len(run[name])
-        ]
+        here, there = (_final_sizes(record) for record in (run, reference))
+        self.unmatched = [f"{name} (only in this run)" for name in here if name not in there]
+        self.unmatched += [f"{name} (not in this run)" for name in there if name not in here]
+        self.unmatched += [f"{name} (of another size)" for name, size in here.items() if there.get(name, size) != size]
+        names = [name for name, size in here.items() if size == there.get(name)]
         self._floor = _NOISE * max(
             (float(values.norm()) for name, values in reference.items() if name.startswith(GRADIENT)), default=0
         )
@@ -63,6 +65,15 @@ class Comparison:
             if largest := max(found, key=lambda difference: difference.size, default=None):
                 lines.append(f"  {what}: {largest.size:.1e}{unit}, in {largest.name}")
         return "\n".join(lines)
+
+
+def _final_sizes(record: Record) -> dict[str, int]:
+    """Return the number of sampled entries of each tensor that has any."""
+    return {
+        name.removeprefix(FINAL): len(values)
+        for name, values in record.items()
+        if name.startswith(FINAL) and len(values)
+    }
 
 
 def _ratio(gap: Tensor, scale: Tensor) -> float:

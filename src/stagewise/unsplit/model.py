@@ -13,7 +13,7 @@ from torch import nn
 from stagewise.common.seeding import generator_states, restore_generators
 from stagewise.config.from_data import fill_from_data
 from stagewise.config.schema import Spec
-from stagewise.config.stored_run import find_weights
+from stagewise.config.stored_run import find_weights, with_stored_base
 from stagewise.data.info import DataInfo
 from stagewise.huggingface.conversion import read_tensor, sketch_for
 from stagewise.huggingface.folder import find_folder
@@ -47,8 +47,10 @@ def load_unsplit(path: Path) -> nn.Module:
         resolved = dataclasses.replace(ResolvedModel.from_stored(weights.description), partial_weights=False)
         if weights.left_out and resolved.name:
             name = weights.description["frozen"]["model_name"]
-            folders.append(find_folder(name))
-            tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved)).tensors
+            folders.append(find_folder(name, resolved.revision))
+            tensors = match_files(
+                folders[-1], f"model.name={name}", sketch_for(resolved), bool(resolved.new_tokens)
+            ).tensors
             resolved = dataclasses.replace(resolved, files=PretrainedFiles(tensors))
         model = _assemble(resolved, weights.description["seed"], weights)
         if resolved.name:
@@ -61,6 +63,7 @@ def build_unsplit(spec: Spec, resolved: ResolvedModel | None = None) -> nn.Modul
     with _like_a_worker():
         weights, folders = open_weights(spec.model.weights) if spec.model.weights else None, []
         if not resolved:
+            spec = with_stored_base(spec, weights.description if weights else {}, resumes=False)
             datasets = Datasets(spec, None)
             info = DataInfo(datasets.main, batch := datasets.sample(), {})
             spec = fill_from_data(dataclasses.replace(spec, lr_scheduler={}), info.look_up)

@@ -24,7 +24,8 @@ def encode_rows(path: Path, rows: Any) -> Any:
     model, processor = ResolvedModel.from_stored(described), None
     if model.name and model.module:
         folder = next((place for place in (path / FINAL_WEIGHTS, path) if (place / CONFIG).exists()), model.name)
-        as_trained = dataclasses.replace(model, name=str(folder), task=model.module["task"])
+        revision = model.revision if folder == model.name else None
+        as_trained = dataclasses.replace(model, name=str(folder), revision=revision, task=model.module["task"])
         processor = PretrainedSource(as_trained, {"_target_": f"{csv_file.__module__}.{csv_file.__name__}"}, "rows")
     with tempfile.TemporaryDirectory() as temporary:
         file = rows if isinstance(rows, str | Path) else _as_csv(rows, Path(temporary, "rows.csv"))

@@ -1,6 +1,7 @@
 """A worker that is connected to its peers, and what it can be told to do."""
 
 import contextlib
+import dataclasses
 import importlib
 import threading
 import traceback
@@ -65,11 +66,12 @@ class WorkerSession:
         """Build and load this worker's layers. Then lead the action on worker 0, or follow its commands elsewhere."""
         with self._advising_on_memory():
             tensors = TensorStore(self._control, order.stored, order.run_dir)
+            objective = self._open_objective()
             engine = Engine(
                 self._spec,
                 self._model,
                 self._plan,
-                self._open_objective(),
+                objective,
                 self._devices,
                 self._exchange,
                 self._control,
@@ -81,7 +83,9 @@ class WorkerSession:
             if self._spec.action_traits.generates:  # so that loading does not count as the first answer's time
                 self._exchange.total("ready", range(self._plan.workers), None)
             samples = WorkerSamples(engine) if self._spec.action_traits.verifies else None
-            context = self._context(order, engine, checkpointer, datasets, samples) if self._rank == 0 else None
+            context = (
+                self._context(order, engine, objective, checkpointer, datasets, samples) if self._rank == 0 else None
+            )
             self._control.send(protocol.Ready(self._own_code() if order.compare_code else {}))
             engine.pipeline.start_clock()
             outcome = protocol.Outcome()
@@ -110,17 +114,20 @@ class WorkerSession:
         self,
         order: protocol.RunAction,
         engine: Engine,
+        objective: Objective,
         checkpointer: Checkpointer,
         datasets: Datasets | None,
         samples: WorkerSamples | None,
     ) -> ActionContext:
         assert order.run_dir
         run_dir, state = Path(order.run_dir), order.resumed or protocol.TrainingState()
-        datasets = datasets or Datasets(self._spec, order.fitted)  # after a restart, they are not open yet
+        if not datasets:  # this is a restart, and the hub may have a newer commit by now
+            model = dataclasses.replace(self._spec.model, revision=self._model.revision)
+            datasets = Datasets(dataclasses.replace(self._spec, model=model), order.fitted)
         self._callbacks = CallbackList(self._spec, run_dir, state, self._control)
         self._callbacks.start(saves=self._spec.action_traits.trains)
         return ActionContext(
-            engine, checkpointer, self._callbacks, self._control, datasets, state, run_dir, samples, order
+            engine, objective, checkpointer, self._callbacks, self._control, datasets, state, run_dir, samples, order
         )
 
     def _lead(self, context: ActionContext) -> protocol.Outcome:

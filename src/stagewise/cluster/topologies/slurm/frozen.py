@@ -49,8 +49,12 @@ def thaw(run_dir: Path) -> Job:
     if record.get("format", 1) > FORMAT:
         raise StagewiseError(f"This job was queued by stagewise {record['stagewise']}, not {VERSION}. Submit it again.")
     sys.path += [entry for entry in record["path"] if entry not in sys.path]
-    if (folder := record.get("model_folder")) and Path(folder).is_dir():  # by its name, the hub would be asked again
-        record["spec"]["model"]["name"] = folder
+    if (folder := record.get("model_folder")) and Path(folder).is_dir():
+        # The hub is not asked for a commit that the cache has. The folder is CACHE/MODEL/snapshots/COMMIT.
+        os.environ["HF_HUB_CACHE"], record["spec"]["model"]["revision"] = (
+            str(Path(folder).parents[2]),
+            Path(folder).name,
+        )
     restarts = int(os.environ.get(RESTARTS_VARIABLE, 0))
     spec, is_task = convert(Spec, record["spec"]), RESTARTS_VARIABLE in os.environ
     return Job(spec, run_dir, tuple(record["command"]), continuing=True, restarts=restarts, is_locked=is_task)

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from stagewise.cluster.job import Job
 from stagewise.cluster.takeover import Takeover
@@ -17,6 +18,8 @@ from stagewise.cluster.topologies.slurm.frozen import freeze
 from stagewise.cluster.topologies.slurm.queued import JobId
 from stagewise.cluster.topologies.slurm.script import OUTPUT, batch_script, sbatch_flags, split_flags
 from stagewise.config.instantiate import check_imports
+from stagewise.config.schema import Spec
+from stagewise.config.stored_run import open_run, with_stored_base
 from stagewise.errors import StagewiseError, shown_path
 from stagewise.huggingface.folder import find_folder
 from stagewise.messages.events import Events
@@ -70,6 +73,13 @@ def _overriding_flags(job: Job) -> list[str]:
     return [word for _, flag in sbatch_flags(job.spec, job.run_dir) for word in flag]
 
 
+def _stored_start(spec: Spec) -> dict[str, Any]:
+    """Return the description of the run that this one starts from. The job itself says what is wrong with that run."""
+    with contextlib.suppress(StagewiseError):
+        return open_run(given).description if (given := spec.trainer.resume or spec.model.weights) else {}
+    return {}
+
+
 def _fetch_model(job: Job, events: Events) -> Path | None:
     """Download the model here and return its folder, since compute nodes often have no internet."""
     name, topology = job.spec.model.name, job.spec.topology
@@ -78,8 +88,9 @@ def _fetch_model(job: Job, events: Events) -> Path | None:
     events.note(f"Fetching {name} here, so that the nodes need no internet.")
     for client in ("httpx", "httpx2"):  # Hydra's logging would print a line for each request
         logging.getLogger(client).setLevel(logging.WARNING)
+    spec = with_stored_base(job.spec, _stored_start(job.spec), resumes=bool(job.spec.trainer.resume))
     try:
-        return find_folder(name)
+        return find_folder(name, spec.model.revision)
     except StagewiseError as error:
         if not (topology.setup or topology.dry_run):  # the job may run with what this host lacks
             raise

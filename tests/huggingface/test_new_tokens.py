@@ -1,0 +1,56 @@
+"""`model.new_tokens`, against transformers and PEFT."""
+
+import pytest
+import torch
+
+import stagewise
+from stagewise.common.extras import library
+
+from support.chats import conversations, lora_overrides, padded, save_chat_model, write_jsonl
+from support.families import VOCABULARY
+from support.runs import losses
+
+TOKENS = 'model.new_tokens=["<a>","<b>"]'
+CHATS = conversations(8, ["w1", "w2", "<a>", "<b>"])
+
+
+def job(tmp_path, *overrides, **changes):
+    model = save_chat_model(tmp_path / "model", **changes)
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in CHATS])
+    return stagewise.compose([*lora_overrides(model, file), TOKENS, *overrides])
+
+
+def rows(model):
+    return torch.stack([model.get_input_embeddings().weight, model.get_output_embeddings().weight]).detach()
+
+
+@pytest.mark.parametrize(("tied", "spare"), [(True, 0), (False, 0), (False, 8)])
+def test_only_the_new_rows_are_made_and_the_seed_decides_them(tmp_path, tied, spare):
+    def built(*overrides):
+        changes = {"tie_word_embeddings": tied, "vocab_size": VOCABULARY + spare}
+        return rows(stagewise.build_model(job(tmp_path, "adapter=none", *overrides, **changes)))
+
+    first, again, other, plain = built(), built(), built("seed=1"), built("model.new_tokens=[]")
+    assert first.shape[1] == VOCABULARY + max(2, spare) and torch.equal(first, again)
+    assert (first != other).any(2).all(0).nonzero().flatten().tolist() == [VOCABULARY, VOCABULARY + 1]
+    assert torch.equal(first[:, :VOCABULARY], plain[:, :VOCABULARY]) and torch.equal(first[0], first[1]) == tied
+    assert not torch.equal(first[:, VOCABULARY], first[:, VOCABULARY + 1])
+
+
+@pytest.mark.long
+def test_a_whole_model_opens_in_transformers_and_takes_further_tokens(tmp_path, transformers_imported):
+    config = job(tmp_path, "adapter=none", "trainer.steps=2", "optimizer.lr=0.01", tie_word_embeddings=True)
+    start, run = stagewise.build_model(config), stagewise.train(config, tmp_path / "run").run_dir
+    tokenizer = library().AutoTokenizer.from_pretrained(run / "weights")
+    assert tokenizer.encode("<a> <b>") == [VOCABULARY, VOCABULARY + 1]
+    assert losses(run)[0] == pytest.approx(start(**padded(tokenizer, CHATS[:4])).loss.item(), abs=1e-4)
+    trained = rows(library().AutoModelForCausalLM.from_pretrained(run / "weights"))
+    assert (trained != rows(start))[:, VOCABULARY:].any(2).all()
+
+    further = 'model.new_tokens=["<c>"]'
+    for words in (
+        [f"from_run={run}"],
+        [*lora_overrides(tmp_path / "model", config.data.path), "adapter=none", f"model.weights={run}"],
+    ):
+        grown = rows(stagewise.build_model(stagewise.compose([*words, further])))
+        assert grown.shape[1] == VOCABULARY + 3 and torch.equal(grown[:, :-1], trained)
