@@ -1,6 +1,6 @@
 # Your own text, as a next-token task. Tokens are bytes unless the model has a tokenizer.
 path: ???  # a file, or a folder of files
-length: 64  # tokens in a sample
+length: null  # tokens in a sample. Default: 64 bytes, or up to 512 of a pretrained model's tokens
 pattern: "*"  # which files of a folder are read, as '*.txt'
 encoding: null  # as cp1251. Default: UTF-8, UTF-16 or Windows-1252, whichever fits
 val_path: null  # separate validation data, used whole. Default: a seeded part of data.path

@@ -68,7 +68,9 @@ def lora_overrides(model, file):
 
 def padded(tokenizer, chats):
     def tokens(messages, prompt=False):
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
+        """A finished chat stops at its end token, as generating does."""
+        found = tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
+        return found[:-1] if not prompt and found[-2] == tokenizer.eos_token_id else found
 
     rows, labels = [torch.tensor(tokens(chat)) for chat in chats], []
     for chat, row in zip(chats, rows, strict=True):

@@ -9,7 +9,7 @@ from PIL import Image
 import stagewise
 from stagewise.config.keys import flat_keys
 
-from support.chats import conversations, save_chat_model, write_jsonl
+from support.chats import TEMPLATE, conversations, save_chat_model, write_jsonl
 from support.data_files import write, write_idx
 
 QUICK = ["partition=single", "trainer.threads=1", "trainer.microbatches=1"]
@@ -70,6 +70,11 @@ def _chat(folder):
         "data.val_path": chats(folder / "c.jsonl", 30, 33),
         "data.length": 6,
         "data.train_on": "all",
+        "data.weights": "[1]",
+        "data.columns": "{system: rules}",
+        "data.ignore_columns": "[messages]",
+        "data.template": write(folder / "other.jinja", f"w1 {TEMPLATE}"),
+        "data.template_kwargs": "{enable_thinking: false}",
         "model.name": save_chat_model(folder / "other", **_ONE_BLOCK, initializer_range=0.2),
         "model.task": "text_classification",
         "model.revision": "main",

@@ -53,6 +53,8 @@ def expand_from_run(overrides: Sequence[str]) -> list[str]:
         model["revision"] = None  # it is a commit of another model
     if "data.path" in typed and "val_path" in data:
         data["val_path"] = None
+    if "data.path" in typed and data.get("weights"):  # they were the old files' shares
+        data["weights"] = None
     if run.has_adapter:
         overrides = [_with_stored_adapter(word) for word in overrides]
         sections["adapter"]["merge"] &= not (action and action.needs_trained_model)

@@ -20,7 +20,8 @@ _ONLY_TRAINING = (
 )
 _ONLY_WITH_TARGETS = ("model.loss", "model.reduction", "metrics")
 _OF_THE_ADAPTER = ("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train")
-_FOR_PROMPTS = ("data.path", "data.encoding", "data.batch_size")
+_FOR_PROMPTS = ("data.path", "data.encoding", "data.batch_size", "data.columns", "data.ignore_columns")
+_OF_THE_TEMPLATE = ("data.template", "data.template_kwargs")
 # Keys of the shipped formats. The first are fitted in training, and are part of the model from then on.
 _FITTED = ("task", "ignore", "numeric", "categorical", "text", "images", "size", "channels")
 _FOR_PREDICTIONS = ("probabilities",)
@@ -105,7 +106,9 @@ def _why_idle_elsewhere(key: str, spec: Spec, inheritance: Inheritance) -> str |
 
 def _why_idle_in_data(key: str, spec: Spec, written: dict[str, Any], inheritance: Inheritance) -> str | None:
     traits, (_, name, *inner) = spec.action_traits, key.split(".")
-    if traits.generates and key not in _FOR_PROMPTS:
+    if traits.generates and _is_under(key, _OF_THE_TEMPLATE):
+        return None
+    if traits.generates and not _is_under(key, _FOR_PROMPTS):
         return f"action={spec.action} reads only the prompts in data.path. Drop it."
     if traits.generates:
         return None if spec.generate.prompt is None else "generate.prompt is the one prompt. Drop one of them."
@@ -152,6 +155,8 @@ def _why_idle_in_format(name: str, spec: Spec, inheritance: Inheritance) -> str 
             if name == "val_path" and train.get("val_path") and not spec.data.val
             else None
         )
+    if name == "weights":
+        return "it mixes the rows that are trained on. Drop it."
     if name in _FITTED and spec.model.weights:
         return "the model needs its data read as in training. Drop it, or train a new model."
     if name == "val_fraction" or (name == "val_path" and not traits.scores):

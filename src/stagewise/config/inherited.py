@@ -44,13 +44,14 @@ class Inheritance:
         changed = {key: value for key, value in now.items() if before.get(key, _ABSENT) != value}
         # A key that was deleted, unless its whole section was replaced.
         changed |= {key: None for key in sorted(before.keys() - now.keys()) if not _overlaps(key, changed)}
-        # These three may have been set by `expand_from_run`, or by an option of `adapter`.
+        # These may have been set by `expand_from_run`, or by an option of `adapter`.
         if changed.get("model.name") == str(run.weights):
             del changed["model.name"]
         if "model.adamw_lr" not in typed:
             changed.pop("model.adamw_lr", None)
-        if "data.path" in typed and not changed.get("data.val_path"):
-            changed.pop("data.val_path", None)
+        for key in ("data.val_path", "data.weights"):
+            if "data.path" in typed and not changed.get(key):
+                changed.pop(key, None)
         typed |= changed.keys()
         return cls(str(given), run, stored, changed, typed, {name for name, keys in lists.items() if keys is None})
 

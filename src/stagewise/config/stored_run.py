@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -110,8 +111,9 @@ def _point_at_files(run: StoredRun) -> None:
         stored = run.description.get("model", {})
         model |= {"revision": stored.get("revision"), "new_tokens": stored.get("new_tokens", [])}
     for key in ("path", "val_path"):
-        if data.get(key) and run.split.get(key) and Path(run.split[key]).exists():
-            data[key] = run.split[key]
+        paths = run.split.get(key)
+        if data.get(key) and paths and all(map(os.path.exists, paths if isinstance(paths, list) else [paths])):
+            data[key] = paths
 
 
 def _forget_merged_adapter(run: StoredRun) -> None:

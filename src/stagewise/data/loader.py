@@ -68,18 +68,24 @@ class Loader:
     """Opens one of the config's datasets, and makes its batches.
 
     `split` is train, val or predict. `fitted` is what an earlier dataset learned from the data (its `.fitted`).
-    `processor` is a pretrained model's tokenizer or image processor.
+    `processor` is a pretrained model's tokenizer or image processor. `rows_for` names the objective.
     """
 
     def __init__(
-        self, spec: DataSpec, split: str, seed: int, fitted: Mapping[str, Any] | None = None, processor: Any = None
+        self,
+        spec: DataSpec,
+        split: str,
+        seed: int,
+        fitted: Mapping[str, Any] | None = None,
+        processor: Any = None,
+        rows_for: str = "supervised",
     ) -> None:
         self.key = f"data.{split}"
         self.needs_targets = True
         self._spec, self._seed, self._node = spec, seed, getattr(spec, split)
         self._shuffle = spec.shuffle and split == "train"
         reseed(seed, self.key)
-        self.dataset = instantiate(self._node, self.key, fitted=fitted, processor=processor)
+        self.dataset = instantiate(self._node, self.key, fitted=fitted, processor=processor, rows_for=rows_for)
         self._collate = _Collate(
             instantiate_callable(spec.collate, "data.collate", processor=processor)
             if spec.collate

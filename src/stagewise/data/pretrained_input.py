@@ -1,10 +1,12 @@
 """What the file formats ask of a pretrained model's tokenizer or image processor."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from stagewise.data.chats.conversation import Chat
 from stagewise.errors import StagewiseError
 
 _TASKS = {
@@ -16,15 +18,42 @@ _TASKS = {
 }
 
 
+class Turns(Protocol):
+    """A chat as text, by the numbers of its messages: see huggingface/turns.py."""
+
+    def prompt(self, number: int) -> str: ...
+
+    def answer(self, number: int, prompt: str) -> tuple[str, str]: ...
+
+    def whole(self, number: int) -> str: ...
+
+    def before_next_turn(self, number: int) -> str: ...
+
+
 class Template(Protocol):
     """Turns chats into tokens and back: see huggingface/chat_template.py."""
 
     identity: str
     is_plain: bool
+    text: str
 
-    def chat_tokens(self, messages: Sequence[Mapping[str, Any]], tools: Any, with_prompt: bool) -> list[int]: ...
+    @property
+    def end_token(self) -> int | None: ...
 
-    def text_tokens(self, text: str, is_whole: bool) -> list[int]: ...
+    @property
+    def end_tokens(self) -> tuple[int, ...]: ...
+
+    def changed(self, text: str | None, settings: Mapping[str, Any] | None) -> "Template": ...
+
+    def reads(self, name: str) -> bool: ...
+
+    def turns(self, chat: Chat, counts: Counter[str] | None = None) -> Turns: ...
+
+    def encode(self, text: str, most: int) -> list[int]: ...
+
+    def encode_after(self, start: str, tokens: list[int], text: str, most: int) -> list[int]: ...
+
+    def text_tokens(self, text: str, is_whole: bool, most: int) -> list[int]: ...
 
     def decode(self, tokens: Sequence[int], with_special: bool) -> str: ...
 

@@ -1,27 +1,27 @@
 """The prompts of `action=generate`: the one that was typed, or those in a file."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
-from stagewise.data.chats.formats import ASSISTANT, Chat
-from stagewise.data.chats.rows import SUFFIXES, Row, chat_files, rows_of
-from stagewise.data.chats.store import chats_in
+from stagewise.config.typed import show
+from stagewise.data.chats.columns import Columns
+from stagewise.data.chats.conversation import ASSISTANT, SYSTEM, Chat, Message, Pair, Prompt, Task, reference_of, shown
+from stagewise.data.chats.files import chat_files
+from stagewise.data.chats.formats import understand
+from stagewise.data.chats.rows import SUFFIXES, Row, rows_of
+from stagewise.data.chats.store import blaming
+from stagewise.data.chats.templates import chosen_template
+from stagewise.data.chats.tokens import prompt_tokens
+from stagewise.data.files.compression import content_suffix
 from stagewise.data.files.encodings import open_text
+from stagewise.data.files.paths import existing_paths
+from stagewise.data.samples import own_fitted
 from stagewise.data.source import checksum
-from stagewise.errors import StagewiseError
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A prompt and its tokens. `given` is its text, or its messages where it has several."""
-
-    given: Any
-    tokens: list[int]
+from stagewise.errors import StagewiseError, listing, shown_path
 
 
 class Prompts(IterableDataset[Any]):
@@ -30,87 +30,140 @@ class Prompts(IterableDataset[Any]):
     def __init__(
         self,
         prompt: str | None,
-        path: str | None,
+        path: str | list[str] | None,
         encoding: str | None = None,
         fitted: Mapping[str, Any] | None = None,
         processor: Any = None,
+        system: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        ignore_columns: Sequence[str] | None = None,
+        template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """Read and check the prompts. With no `processor`, tokens are bytes."""
+        """Read and check the prompts, of which there may be none yet. With no `processor`, tokens are bytes.
+
+        `system` is the system prompt of those that have none.
+        """
         if processor and processor.task not in ("causal_lm", "seq2seq_lm"):
             raise StagewiseError(f"{processor.key} is for {processor.task}, and writes no text. Use action=predict.")
-        self._prompt, self._path, self._encoding, self._processor = prompt, path, encoding, processor
-        self.has_template = bool(processor and processor.task == "causal_lm" and _speaks_in_turns(processor, fitted))
+        self._prompt, self._encoding, self._processor, self._system = prompt, encoding, processor, system
+        self._path, self._fitted = path, fitted or {}
+        found = [chat_files(own) for own in existing_paths(path, "data.path")] if path and prompt is None else []
+        self._files, unread = ([file for own in found for file in own[side]] for side in (0, 1))
+        self.warnings = (
+            [f"Not read, since it is of another format: {listing(map(shown_path, unread))}."] if unread else []
+        )
+        self.template: Any = None
+        self._columns, self._changes = Columns(columns, ignore_columns), dict[str, Any]()
+        if processor:
+            learned = own_fitted(fitted, "chat")
+            self.template, self._changes = chosen_template(processor.template, template, template_kwargs, learned)
+            self._columns.template_reads = self.template.reads
+        self.has_template = bool(processor and processor.task == "causal_lm" and (template or self._speaks_in_turns()))
+        self._uses_template = self.has_template
         lengths = [len(prompt.tokens) for prompt in self.all()]  # so that a bad row is refused before any work
         self.count, self.longest = len(lengths), max(lengths, default=0)
-        if not self.count:
-            raise StagewiseError(f"data.path={path} holds no prompt. Give it one on each line.")
+        if self._files and not self.count:
+            raise StagewiseError(f"{self.name} holds no prompt. Give it one on each line.")
+        if self._files:
+            self._columns.refuse_unused(self._columns.seen, self._fitted.get("columns", {}), self.name)
+
+    def _speaks_in_turns(self) -> bool:
+        """Return whether to use the chat template: a model is prompted as it was last trained."""
+        if self._fitted.get("kind") in ("chat", "text"):
+            return bool(self._fitted.get("template"))
+        return not self.template.is_plain
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Return the tokens that end an answer: those that the model was trained on, and the template's."""
+        of_turns = self.template.end_tokens if self._uses_template else ()
+        return tuple(dict.fromkeys([*of_turns, *self._fitted.get("end_tokens", ())]))
 
     @property
     def digest(self) -> str:
         """Return a checksum of the prompts as given, since a template may write today's date into the tokens."""
-        return checksum(repr((chat.text, chat.messages, chat.tools)).encode() for _, chat in chats_in(self._rows()))
+        chats = (repr((own.text, own.messages, own.variables or None)).encode() for _, own, _ in self._chats())
+        return checksum(chats) + (checksum([self.template.text.encode()]) if self._changes else "")
 
     @property
     def name(self) -> str:
-        return f"data.path={self._path}" if self._prompt is None else "generate.prompt"
+        return f"data.path={show(self._path)}" if self._prompt is None else "generate.prompt"
 
     def all(self) -> Iterator[Prompt]:
-        for place, chat in chats_in(self._rows()):
-            try:
-                yield self._as_prompt(chat)
-            except StagewiseError as error:
-                raise StagewiseError(f"{place}: {error}") from None
+        for place, chat, reference in self._chats():
+            with blaming(place):
+                prompt = self._as_prompt(chat)
+            yield replace(prompt, reference=prompt.reference or reference, place=place)
+
+    def of_messages(self, messages: Sequence[Message]) -> Prompt:
+        """Return the prompt for the next answer in a conversation."""
+        chat = understand({"messages": list(messages)}, Columns())
+        assert isinstance(chat, Chat)
+        return self._as_prompt(chat)
+
+    def _chats(self) -> Iterator[tuple[str, Chat, str | None]]:
+        """Yield each row's place and its chat, and its answer if that is not in the chat."""
+        for place, given in self._rows():
+            with blaming(place):
+                row = self._understand(given)
+            if isinstance(row, Pair):
+                yield (
+                    place,
+                    row.prompt,
+                    row.chosen.strip() if isinstance(row.chosen, str) else reference_of(row.chosen[-1]),
+                )
+            else:
+                yield place, row.prompt if isinstance(row, Task) else row, None
+
+    def _understand(self, row: Any) -> Chat | Pair | Task:
+        if isinstance(row, str):
+            return understand({"prompt": row}, Columns(), "generate")
+        # After training on rewards, a prompt's other keys are the rewards' columns, and no part of the prompt.
+        is_task = self._fitted.get("rows_for") == "grpo" and isinstance(row, dict) and "chosen" not in row
+        is_task = is_task and "prompt" in self._columns.of_row(row)
+        return understand(row, self._columns, "grpo" if is_task else "generate")
 
     def _rows(self) -> Iterator[Row]:
         if self._prompt is not None:
-            yield "generate.prompt", {"prompt": self._prompt}
-            return
-        if not (path := Path(str(self._path)).expanduser()).exists():
-            raise StagewiseError(f"data.path={self._path}: there is no such file or folder (looked from {Path.cwd()}).")
-        for file in chat_files(path):
-            if file.suffix.lower() in SUFFIXES:
-                rows = rows_of(file, self._encoding)
-                yield from ((place, {"prompt": row} if isinstance(row, str) else row) for place, row in rows)
+            yield "generate.prompt", self._prompt
+        for file in self._files:
+            if content_suffix(file) in (*SUFFIXES, ".csv", ".tsv"):
+                yield from rows_of(file, self._encoding)
                 continue
-            if file.suffix.lower() in (".csv", ".tsv"):
-                raise StagewiseError(
-                    f"{file} is a table. Give prompts as JSONL, or as a text file with one on each line."
-                )
             with open_text(file, self._encoding, "Give JSONL, or a text file with a prompt on each line.") as lines:
                 for number, line in enumerate(lines, 1):
                     if line.strip():
-                        yield f"{file}, line {number}", {"prompt": line.removesuffix("\n")}
+                        yield f"{file}, line {number}", line.removesuffix("\n")
 
     def _as_prompt(self, chat: Chat) -> Prompt:
-        messages = list(chat.messages)
+        messages, reference, processor = list(chat.messages), None, self._processor
         while messages and messages[-1]["role"] == ASSISTANT:  # as in a file that was trained on
-            messages.pop()
-        text = chat.text if chat.text is not None else messages[0]["content"] if len(messages) == 1 else None
-        processor = self._processor
-        if not (messages or text):
-            tokens = []
-        elif chat.text is None and (self.has_template or (text is None and processor)):
-            tokens = processor.template.chat_tokens(messages, chat.tools, with_prompt=True)
-        elif text is None:
-            raise StagewiseError("this model has no tokenizer, so it cannot take a chat. Give it plain text.")
-        else:
-            tokens = processor.template.text_tokens(text, is_whole=False) if processor else list(text.encode())
-        if not tokens:
+            reference = reference_of(messages.pop())
+        given = shown(messages) if chat.text is None else chat.text
+        if self._system and chat.text is None and not any(own["role"] == SYSTEM for own in messages):
+            messages.insert(0, {"role": SYSTEM, "content": self._system})
+        if chat.text is None and len(messages) == 1 and not self.has_template:
+            chat = Chat(text=given)
+        if not given:
             raise StagewiseError("the prompt is empty. Give it some text.")
-        if processor and len(tokens) >= processor.positions:
+        if not processor and chat.text is None:
+            raise StagewiseError("this model has no tokenizer, so it cannot take a chat. Give it plain text.")
+        if not processor:
+            return Prompt(given, list(given.encode()), reference)
+        self._uses_template |= chat.text is None
+        if not (tokens := prompt_tokens(replace(chat, messages=messages), self.template, processor.positions)):
+            raise StagewiseError("the prompt is empty. Give it some text.")
+        if len(tokens) >= processor.positions:
             raise StagewiseError(
-                f"it has {len(tokens):,} tokens, and the model reads {processor.positions:,}. Shorten it."
+                f"it leaves no room for an answer: the model reads {processor.positions:,} tokens. Shorten it."
             )
-        return Prompt(messages if text is None else text, tokens)
-
-    def decode(self, tokens: list[int]) -> str:
-        if self._processor:
-            return self._processor.template.decode(tokens, with_special=False)
-        return bytes(tokens).decode(errors="replace")
+        return Prompt(given, tokens, reference)
 
     def __iter__(self) -> Iterator[Any]:
         # Give several tokens, since a trace would take a size of one for a constant.
-        tokens, processor = (next(self.all()).tokens * 4)[:4], self._processor
+        first = next(self.all(), None) or self._as_prompt(Chat(text="Hello"))
+        tokens, processor = (first.tokens * 4)[:4], self._processor
         if not processor:
             return iter([(torch.tensor(tokens),)] * 3)
         start = processor.generation_config.decoder_start_token_id if processor.task == "seq2seq_lm" else None
@@ -123,10 +176,3 @@ def uncached_input(prompt: list[int], answer: list[int], decoder_start: int | No
         return {"input_ids": torch.tensor([prompt]), "decoder_input_ids": torch.tensor([[decoder_start, *answer]])}
     tokens = torch.tensor([prompt + answer])
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-
-
-def _speaks_in_turns(processor: Any, fitted: Mapping[str, Any] | None) -> bool:
-    """Return whether to use the chat template: a model is prompted as it was last trained."""
-    if fitted and fitted.get("kind") in ("chat", "text"):
-        return bool(fitted.get("template"))
-    return not processor.template.is_plain

@@ -22,6 +22,8 @@ class Samples(Dataset[tuple[Any, ...]]):
     `encode` makes one batch of a list of inputs that are no tensors yet, as texts are; `encode_targets` likewise.
     """
 
+    largest_token: int | None = None  # of a whole file that a pretrained model's tokenizer has read
+
     def __init__(
         self,
         rows: Array,

@@ -21,6 +21,7 @@ class Source:
     part: str  # "all", "held out", "not held out", or the file's own name for the part
     digests: Callable[[], list[str]]
     trained_on: bool = False  # the model was trained on samples of it
+    has_validation: bool = True  # false if nothing is held out, and no other file or part is for validation
 
 
 def checksum(parts: Iterable[Any]) -> str:

@@ -12,6 +12,20 @@ from stagewise.data.pretrained_input import Processor
 from stagewise.data.samples import Array, Samples
 from stagewise.errors import StagewiseError, counted
 
+_OF_BYTES, _OF_TOKENS = 64, 512
+_FEWEST_WINDOWS = 10
+
+
+def fitting_length(count: int, processor: Processor | None, trained: int | None) -> int:
+    """Return the default window for `count` tokens: that of training, or else one that suits the model and the text."""
+    if processor is None:
+        return _OF_BYTES
+    if trained:
+        return max(1, min(trained, count - 1))
+    # A short text gets shorter windows, so that some can be held out, and little is left over.
+    shorter = max((count - 1) // _FEWEST_WINDOWS, min(_OF_BYTES, (count - 1) // 2), 1)
+    return min(_OF_TOKENS, processor.max_length, shorter)
+
 
 class TokenWindows:
     """Cuts tokens into samples of `data.length`. Tokens are UTF-8 bytes, unless the model has a tokenizer."""

@@ -15,7 +15,7 @@ from stagewise.data.info import DataInfo
 from stagewise.data.loader import Batch
 from stagewise.errors import StagewiseError, counted, listing
 from stagewise.huggingface.build import from_config
-from stagewise.huggingface.chat_template import PLAIN_TEMPLATE, TEMPLATE_FILE
+from stagewise.huggingface.chat_template import saved_template
 from stagewise.huggingface.conversion import sketch_of
 from stagewise.huggingface.folder import CONFIG, companions
 from stagewise.huggingface.loss import WithRouterLoss
@@ -64,7 +64,7 @@ def resolve_pretrained(
         module["untied"] = untied
     if (spec.adapter.kind != "none" or spec.action_traits.generates) and _has_fused_experts(sketch):
         module["experts_implementation"] = "eager"  # the others upcast all experts at once
-    texts = {CONFIG: text, **({TEMPLATE_FILE: PLAIN_TEMPLATE} if (fitted or {}).get("template") == "plain" else {})}
+    texts = {CONFIG: text, **saved_template(fitted, lambda: source.template)}
     new = [name for name, _ in sketch.named_parameters() if name in {*match.new_head, *match.missing}]
     files = PretrainedFiles(
         match.tensors,

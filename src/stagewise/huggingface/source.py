@@ -1,7 +1,8 @@
 """A pretrained model's config, task, and tokenizer or image processor, in the form that datasets get."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,12 @@ from stagewise.huggingface.new_tokens import NewTokens
 from stagewise.huggingface.rope import is_dynamic
 from stagewise.huggingface.settings import change_settings
 from stagewise.huggingface.token_range import TokenRange
+from stagewise.huggingface.tokenizer import open_tokenizer
 from stagewise.storage.cache import digest_of_files
 
 _NOT_SETTINGS = ("architectures", "dtype", "_name_or_path")
 _UNLIMITED = 1 << 20
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 
 
 class PretrainedSource:
@@ -117,7 +119,8 @@ class PretrainedSource:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer, self.identity)
+        stops = self.generation_config.eos_token_id
+        return ChatTemplate(self._tokenizer, self.identity, stops if isinstance(stops, list) else [stops])
 
     @functools.cached_property
     def generation_config(self) -> Any:
@@ -176,7 +179,8 @@ class PretrainedSource:
         if self.only_plans and not any(file for name in _TOKENIZER_FILES for file in self.folder.glob(name)):
             self.notes.append(f"{self.key} has no tokenizer, so four characters count as a token.")
             return _rough_tokenizer()
-        tokenizer = self._open(library().AutoTokenizer, "tokenizer")
+        with self._opening("tokenizer"):
+            tokenizer = open_tokenizer(self.folder)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # with no files, transformers makes an empty one
             raise StagewiseError(f"{self.key} has no tokenizer. Add one with tokenizer.save_pretrained(FOLDER).")
         # Padding on the left would shift the positions of most models.
@@ -193,8 +197,13 @@ class PretrainedSource:
         return self._open(auto, "image processor", backend="pil")
 
     def _open(self, auto: Any, what: str, **options: Any) -> Any:
-        try:
+        with self._opening(what):
             return auto.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True, **options)
+
+    @contextlib.contextmanager
+    def _opening(self, what: str) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise StagewiseError(
                 f"{self.key}: its {what} cannot be opened: {first_line(error)}\nCheck that the files are whole, and "

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stagewise.config.actions import Scope
-from stagewise.config.instantiate import takes
+from stagewise.config.instantiate import takes, target_of
 from stagewise.config.schema import DataSpec, Spec
 from stagewise.data.chats.store import Chats
 from stagewise.data.loader import Batch, Loader
@@ -30,6 +30,8 @@ class Datasets:
         self.is_checked = False  # whether it was compared with the data that the run began with
         assert spec.main_split
         self._split = spec.main_split
+        objective = target_of(spec.objective, "objective") if spec.objective else None
+        self._rows_for = getattr(objective, "rows_for", "supervised")
         source = getattr(spec.data, self._split)
         only_plans = spec.action_traits.scope is Scope.PLAN
         key = f"data.{self._split}"
@@ -38,7 +40,23 @@ class Datasets:
             self.fitted = getattr(self._open("train").dataset, "fitted", None)
         self.main = self._open(self._split)
         self.fitted = getattr(self.main.dataset, "fitted", self.fitted)
-        self.val = self._open("val") if spec.action_traits.trains and spec.data.val else None
+        self.val = self._open("val") if spec.action_traits.trains and self._has_validation() else None
+
+    def _has_validation(self) -> bool:
+        """Return whether there is a `data.val`, and it is not the held-out part of a file of which none is held out."""
+        data, source, trainer = self._spec.data, self.main.source, self._spec.trainer
+        if not data.val or not source or source.has_validation or data.val != {**(data.train or {}), "split": "val"}:
+            return bool(data.val)
+        for key, value in (
+            ("eval_every", trainer.eval_every),
+            ("monitor", trainer.monitor != "val_loss" and trainer.monitor),
+        ):
+            if value:
+                raise StagewiseError(
+                    f"trainer.{key}={value}, but data.val_fraction=0 leaves nothing to evaluate on. Add "
+                    f"data.val_path=FILE, or drop trainer.{key}."
+                )
+        return False
 
     @property
     def notes(self) -> list[str]:
@@ -47,11 +65,17 @@ class Datasets:
 
     @property
     def warnings(self) -> list[str]:
-        return self.main.dataset.warnings if isinstance(self.main.dataset, Samples) else []
+        main, val = self.main.dataset, self.val.dataset if self.val else None
+        warnings = list(main.warnings) if isinstance(main, Samples | Prompts) else []
+        if isinstance(main, Chats) and isinstance(val, Chats) and val.source and val.source.part == "all":
+            repeats = val.count_repeats_of(main)
+            if repeats:
+                warnings.append(f"The training data has {repeats:,} of the {len(val):,} rows for validation too.")
+        return warnings
 
     def _open(self, split: str, **changes: Any) -> Loader:
         data = dataclasses.replace(self._spec.data, **changes)
-        loader = Loader(data, split, self._spec.seed, self.fitted, self.processor)
+        loader = Loader(data, split, self._spec.seed, self.fitted, self.processor, self._rows_for)
         loader.needs_targets = self._spec.action_traits.needs_targets
         if isinstance(loader.dataset, Chats) and self.processor and loader.needs_targets:
             settings = self.processor.config.get_text_config()
@@ -62,8 +86,7 @@ class Datasets:
     def generation_settings(self, facts: dict[str, Any]) -> Settings:
         """Return the settings of an action whose data is prompts. `facts` are those of the data it was trained on."""
         if self.processor:
-            is_plain = self.main.dataset.has_template and self.processor.template.is_plain
-            return settings_for(self._spec.generate, self.processor, [self.processor.template.end_token] * is_plain)
+            return settings_for(self._spec.generate, self.processor, self.main.dataset.end_tokens)
         if facts.get("vocabulary") != 256:
             raise StagewiseError(
                 f"action={self._spec.action} needs a language model: model=huggingface, or a run that was trained on "
@@ -108,6 +131,9 @@ def _prompts_as_data(spec: Spec) -> DataSpec:
     prompts = {
         "_target_": f"{Prompts.__module__}.{Prompts.__name__}",
         "prompt": spec.generate.prompt,
-        **{key: given.get(key) for key in ("path", "encoding")},
+        **{
+            key: given.get(key)
+            for key in ("path", "encoding", "columns", "ignore_columns", "template", "template_kwargs")
+        },
     }
     return DataSpec(None, None, prompts, batch_size=3, shuffle=False, num_workers=0, collate=None)

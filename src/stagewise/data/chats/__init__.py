@@ -1,1 +1,1 @@
-"""Turns files of conversations into tokens: rows.py reads, formats.py parses, and tokens.py renders them."""
+"""Turns files of conversations into tokens: rows.py reads, formats.py parses, tokens.py renders, and store.py keeps."""

@@ -1,121 +1,209 @@
 """Recognises a row's format by its keys. A key whose value is null counts as absent, as in Parquet."""
 
-import json
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from stagewise.data.chats.columns import Columns
+from stagewise.data.chats.conversation import (
+    ASSISTANT,
+    SYSTEM,
+    TRAINED,
+    USER,
+    Chat,
+    Message,
+    Pair,
+    Purpose,
+    Task,
+    shared_start,
+)
+from stagewise.data.chats.messages import flag_of, read_messages, read_tools, text_in
+from stagewise.data.chats.values import check_nested, objects_in, parsed, present, short, text_of
 from stagewise.errors import StagewiseError, listing
 
-ASSISTANT = "assistant"
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", ASSISTANT, "tool", "ipython", "function")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), ASSISTANT),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
+_LISTS = ("messages", "conversations", "conversation", "contents")
+_OF_APIS = ("parallel_tool_calls", "tool_choice")  # settings of a request, which no template reads
+_OF_PAIRS = re.compile(r"(chosen|rejected)[-_](score|rating|reward)|(score|rating|reward)[-_](chosen|rejected)")
+_GIVEN_TO_REWARDS = ("prompts", "completions", "completion_ids")
+_KINDS = {
+    "supervised": "a text or a conversation to imitate",
+    "dpo": "a pair of a `chosen` and a `rejected` answer",
+    "grpo": "a `prompt` with no answer",
 }
-_LISTS = ("messages", "conversations", "conversation")
-Message = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Chat:
-    """A conversation, or else a plain text."""
+def understand(given: Any, columns: Columns, purpose: Purpose = "supervised") -> Chat | Pair | Task:
+    """Return what the row means: a `Pair` for dpo, a `Task` for grpo, and for generating whichever it is."""
+    if not isinstance(given, Mapping):
+        raise StagewiseError(f"a row must be an object with keys such as `messages`, but this is {short(given)}.")
+    row = columns.of_row(given)
+    check_nested(row, "it")
+    if "preferred_output" in row and isinstance(row.get("input"), Mapping):  # OpenAI's preference rows
+        row |= present(row.pop("input"))
+        row |= {"chosen": row.pop("preferred_output"), "rejected": row.pop("non_preferred_output", None)}
+    kind = _kind(row)
+    if purpose == "grpo" and kind == "supervised" and "prompt" in row:
+        kind = "grpo"  # its answer is a column like any other
+    if purpose not in (kind, "generate") and (purpose, kind) != ("supervised", "grpo"):
+        pair = f" To read the rest of it, add {columns.ignoring('chosen', 'rejected')}." if kind == "dpo" else ""
+        raise StagewiseError(
+            f"this is {_KINDS[kind]}, but objective={purpose} needs {_KINDS[purpose]}. Use objective={kind}."
+            + (pair if any(key in row for key in (_LISTS if purpose == "supervised" else ("prompt",))) else "")
+        )
+    reader = _Row(row, columns)
+    if kind == "dpo":
+        return reader.pair()
+    return reader.task(purpose) if kind == "grpo" and purpose != "supervised" else reader.chat(kind)
 
-    messages: list[Message] = field(default_factory=list)
-    tools: Any = None
-    given: int = 0  # how many of the messages are the prompt, whoever speaks in them
-    text: str | None = None
 
-
-def understand(row: Any) -> Chat:
-    if not isinstance(row, Mapping):
-        raise StagewiseError(f"a row must be an object with keys such as `messages`, but this is {_short(row)}.")
-    row = _without_nulls(row)
-    tools = _parsed(row.get("tools"), "tools") or None
-    system = [_turn("system", row, "system")] if isinstance(row.get("system"), str) and row["system"] else []
-    if key := next((key for key in _LISTS if key in row), None):
-        messages = _messages(_parsed(row[key], key), key)
-        has_own = key == "messages" or any(message["role"] == "system" for message in messages)
-        return Chat(messages if has_own else [*system, *messages], tools)
-    if "instruction" in row:
-        question = "\n\n".join(filter(None, (_text(row.get(key, ""), key) for key in ("instruction", "input"))))
-        answer = [_turn(ASSISTANT, row, key) for key in ("output", "response") if key in row][:1]
-        if answer or "text" not in row:
-            return Chat([*system, {"role": "user", "content": question}, *answer], tools)
-    if "prompt" in row and ("completion" in row or "text" not in row):
-        prompt, completion = (_turns(role, row, key) for role, key in (("user", "prompt"), (ASSISTANT, "completion")))
-        return Chat([*prompt, *completion], tools, given=len(prompt))
-    if "text" in row:
-        return Chat(text=_text(row["text"], "text"))
+def _kind(row: Mapping[str, Any]) -> str:
+    if "chosen" in row and "rejected" in row:
+        return "dpo"
+    if any(key in row for key in (*_LISTS, "instruction", "segments", "text")):
+        return "supervised"
+    if "prompt" in row:
+        return "supervised" if "completion" in row else "grpo"
+    if "input" in row and "output" in row:
+        return "supervised"
     raise StagewiseError(
         f"its keys ({listing(row, most=8) or 'none'}) are of no known format. Give it `messages`, `conversations`, "
-        "`instruction` and `output`, `prompt` and `completion`, or `text`."
+        "`instruction` and `output`, `prompt` and `completion`, or `text`. Or say which key is which, as "
+        "'data.columns={prompt: question, completion: answer}', and name those to leave out in data.ignore_columns."
     )
 
 
-def _turn(role: str, row: Mapping[str, Any], key: str) -> Message:
-    return {"role": role, "content": _text(row[key], key)}
+class _Row:
+    """Takes keys out of a row as it reads them, so that it can refuse what is left."""
+
+    def __init__(self, row: dict[str, Any], columns: Columns) -> None:
+        self._left, self._columns = {key: value for key, value in row.items() if key not in _OF_APIS}, columns
+
+    def chat(self, kind: str) -> Chat:
+        left, is_wanted = self._left, self._is_wanted()
+        has_answer = any(key in left for key in (*_LISTS, "output", "response", "completion"))
+        if "segments" in left:
+            return self._finished(Chat(segments=self._segments(), is_wanted=is_wanted))
+        if "text" in left and not has_answer:
+            return self._finished(Chat(text=text_of(left.pop("text"), "`text`"), is_wanted=is_wanted))
+        is_whole = any(key in left for key in _LISTS)
+        keys = ("completion",) if is_whole else ("completion", "output", "response")
+        has_history = "history" in left  # its answers are trained too, as in LLaMA-Factory
+        prompt = self._prompt()
+        answer = next((self._turns(ASSISTANT, key) for key in keys if key in left), [])
+        given = 0 if has_history or (is_whole and not answer) else len(prompt)
+        chat = Chat([*prompt, *answer], self._variables(), given, is_wanted=is_wanted)
+        return self._finished(chat, " To reward a model's own answers, use objective=grpo." if kind == "grpo" else "")
+
+    def pair(self) -> Pair:
+        left = self._left
+        for key in [key for key in left if _OF_PAIRS.fullmatch(key)]:
+            del left[key]
+        if left.get("messages") == left["chosen"]:
+            del left["messages"]
+        is_text = all(isinstance(left.get(key, ""), str) for key in ("prompt", "chosen", "rejected"))
+        if is_text and not any(key in left for key in (*_LISTS, "instruction", "system", "system_prompt")):
+            return self._text_pair()
+        chosen, rejected = (self._turns(ASSISTANT, key) for key in ("chosen", "rejected"))
+        shared = shared_start(chosen[:-1], rejected[:-1])
+        if shared and left.get("prompt") in [message["content"] for message in chosen[:shared]]:
+            del left["prompt"]
+        prompt = self._prompt()
+        prompt += chosen[len(prompt) if chosen[: len(prompt)] == prompt else 0 : shared]
+        if not prompt or any(not answer or answer[shared]["role"] != ASSISTANT for answer in (chosen, rejected)):
+            raise StagewiseError(
+                "`chosen` and `rejected` must each be the assistant's answer to one and the same prompt."
+            )
+        return Pair(self._finished(Chat(prompt, self._variables())), chosen[shared:], rejected[shared:])
+
+    def _text_pair(self) -> Pair:
+        chosen, rejected = self._left.pop("chosen"), self._left.pop("rejected")
+        if (prompt := self._left.pop("prompt", None)) is None:  # TRL's rule, by which an answer starts with its space
+            prompt = chosen[: shared_start(chosen, rejected)]
+            prompt = prompt[:-1] if prompt in (chosen, rejected) else prompt.removesuffix(" ")
+            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        return Pair(self._finished(Chat(text=prompt)), chosen, rejected)
+
+    def task(self, purpose: Purpose) -> Task:
+        given = self._left["prompt"]
+        columns = {key: value for key, value in self._left.items() if key != "prompt"}
+        if purpose != "generate" and (taken := [key for key in _GIVEN_TO_REWARDS if key in columns]):
+            raise StagewiseError(
+                f"rewards get their own `{taken[0]}`. Rename that key, or add {self._columns.ignoring(*taken)}."
+            )
+        if purpose == "generate":
+            return Task(Chat(self._prompt(), self._variables()), given, columns)
+        if not isinstance(given, list) and not {"system", "system_prompt"} & columns.keys():  # as TRL, with no template
+            return Task(Chat(text=text_of(given, "`prompt`")), given, columns)
+        return Task(Chat(self._with_system(self._turns(USER, "prompt")), self._variables()), given, columns)
+
+    def _prompt(self) -> list[Message]:
+        left = self._left
+        if key := next((key for key in _LISTS if key in left), None):
+            return self._with_system(read_messages(left.pop(key), key, self._columns))
+        history, lead = self._history(), "instruction" if "instruction" in left else "prompt"
+        if isinstance(left.get(lead), list):
+            return self._with_system([*history, *self._turns(USER, lead)])
+        parts = [text_of(left.pop(key), f"`{key}`") for key in (lead, "input", "context") if key in left]
+        question = [{"role": USER, "content": "\n\n".join(filter(None, parts))}] if parts else []
+        return self._with_system([*history, *question])
+
+    def _history(self) -> list[Message]:
+        history = parsed(self._left.pop("history", None), "`history`") or []
+        if not (isinstance(history, list) and all(isinstance(turns, list) and len(turns) == 2 for turns in history)):
+            return read_messages(history, "history", self._columns)
+        return [
+            {"role": role, "content": text_of(text, "a turn of `history`")}
+            for turns in history
+            for role, text in zip((USER, ASSISTANT), turns, strict=True)
+        ]
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        keys = [key for key in ("system", "system_prompt") if key in self._left]
+        texts = [text for key in keys if (text := text_in(self._left.pop(key), f"`{key}`"))]
+        if not texts:
+            return messages
+        has_own = bool(messages) and messages[0]["role"] == SYSTEM
+        texts += [messages[0]["content"]] if has_own else []
+        return [{"role": SYSTEM, "content": "\n\n".join(filter(None, dict.fromkeys(texts)))}, *messages[has_own:]]
+
+    def _turns(self, role: str, key: str) -> list[Message]:
+        if isinstance(value := self._left.pop(key), list | Mapping):
+            return read_messages(value, key, self._columns)
+        return [{"role": role, "content": text_of(value, f"`{key}`")}]
+
+    def _segments(self) -> list[tuple[str, bool]]:
+        """Read Axolotl's rows that need no template, in which each piece of text says whether it is trained on."""
+        return [
+            (text_of(segment.get("text"), "a segment's `text`"), flag_of(segment.get("label"), "a segment's `label`"))
+            for segment in objects_in(self._left.pop("segments"), "`segments`")
+        ]
+
+    def _variables(self) -> dict[str, Any]:
+        left = self._left
+        own = parsed(left.pop("chat_template_kwargs", None), "`chat_template_kwargs`") or {}
+        if not isinstance(own, Mapping):
+            raise StagewiseError(f"`chat_template_kwargs` must be an object, but is {short(own)}.")
+        tools = [tool for key in ("tools", "functions") for tool in read_tools(left.pop(key, None), key)]
+        documents = objects_in(left.pop("documents", None), "`documents`")
+        return present({"tools": tools or None, "documents": documents or None}) | present(own)
+
+    def _is_wanted(self) -> bool:
+        """Read the row's own marks. A `label` that is no truth value, or that a plain text has, is a class."""
+        left, is_text = self._left, "text" in self._left and "completion" not in self._left
+        marks = [left.pop(key) for key in ("label", "kto_tag") if isinstance(left.get(key), bool) and not is_text]
+        return all([*marks, flag_of(left.pop(TRAINED, 1), f"its `{TRAINED}`")])
+
+    def _finished(self, chat: Chat, advice: str = "") -> Chat:
+        contents = [own["content"].strip() for own in chat.messages if own["role"] in (USER, ASSISTANT)]
+        left = {key: value for key, value in self._left.items() if not _repeats(key, value, contents)}
+        self._columns.refuse_unread(left, "it", advice)
+        return chat
 
 
-def _turns(role: str, row: Mapping[str, Any], key: str) -> list[Message]:
-    if key not in row:
-        return []
-    return _messages(row[key], key) if isinstance(row[key], list) else [_turn(role, row, key)]
-
-
-def _messages(turns: Any, key: str) -> list[Message]:
-    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise StagewiseError(f"`{key}` must be a list of objects with `role` and `content`, but is {_short(turns)}.")
-    return [_message(turn, f"turn {number} of `{key}`") for number, turn in enumerate(turns, 1)]
-
-
-def _message(turn: Mapping[str, Any], name: str) -> Message:
-    """Normalise a turn's role and content. Keep the keys that only a template knows, such as `tool_calls`."""
-    speaker = turn.get("role", turn.get("from"))
-    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-        raise StagewiseError(f"{name} has the role {_short(speaker)}. Use system, user, assistant or tool.")
-    message = {key: value for key, value in turn.items() if key not in ("from", "value") and value != []}
-    content = turn.get("content", turn.get("value", "" if message.get("tool_calls") else None))
-    if isinstance(content, list):
-        content = "".join(_text_of_part(part, name) for part in content)
-    return {**message, "role": role, "content": _text(content, f"the content of {name}")}
-
-
-def _text_of_part(part: Any, name: str) -> str:
-    if isinstance(part, Mapping) and part.get("type", "text") not in ("text", "input_text", "output_text"):
-        raise StagewiseError(f"{name} has a part of the type {_short(part['type'])}. Only text can be trained on.")
-    return _text(part.get("text") if isinstance(part, Mapping) else part, f"a part of {name}")
-
-
-def _text(value: Any, name: str) -> str:
-    if type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, str):
-        raise StagewiseError(f"{name} must be text, but is {_short(value)}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise StagewiseError(f"{name} holds half a character, {value[error.start]!a}. Remove it.") from None
-    return value
-
-
-def _parsed(value: Any, key: str) -> Any:
-    """Parse the value as JSON if it is text, since tables often store a list that way."""
-    try:
-        return _without_nulls(json.loads(value)) if isinstance(value, str) and value.strip() else value
-    except (ValueError, RecursionError):
-        raise StagewiseError(f"`{key}` must be a list, but is the text {_short(value)}.") from None
-
-
-def _without_nulls(value: Any, depth: int = 0) -> Any:
-    if depth > 32:
-        raise StagewiseError("it is nested more than 32 deep. Flatten it.")
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
-    return [_without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value
-
-
-def _short(value: Any) -> str:
-    text = "missing" if value is None else json.dumps(value, default=str)
-    return text if len(text) <= 60 else f"{text[:60]}..."
+def _repeats(key: str, value: Any, contents: list[str]) -> bool:
+    """Return whether a key only repeats the messages, as UltraChat's `prompt` and Alpaca's `text` do."""
+    if not isinstance(value, str) or not contents:
+        return False
+    if key == "text":
+        return all(part.strip() in value for content in contents for part in content.split("\n\n"))
+    return value.strip() in contents

@@ -1,57 +1,70 @@
-"""Reads the rows of JSONL, JSON and Parquet files, one at a time."""
+"""Reads the rows of JSONL, JSON, Parquet and Arrow files, one at a time."""
 
+import contextlib
 import json
 import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from stagewise.data.files.compression import content_suffix, unpacked
 from stagewise.data.files.encodings import open_text
-from stagewise.data.files.paths import files_under
 from stagewise.errors import StagewiseError
 
 MOST_CHARACTERS = 16 << 20  # in one row
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
 _PIECE = 1 << 16
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark each
 
 Row = tuple[str, Any]  # a row's location, for messages, and its value
 
 
-def chat_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not (files := [file for file in files_under(path) if file.suffix.lower() in SUFFIXES]):
-        raise StagewiseError(f"{path} holds no .jsonl, .json or .parquet file. Check the path.")
-    return files
-
-
 def rows_of(file: Path, encoding: str | None) -> Generator[Row, None, None]:
-    if file.suffix.lower() == ".parquet":
-        yield from _parquet_rows(file)
+    if (suffix := content_suffix(file)) in (".parquet", ".arrow"):
+        yield from _table_rows(file, suffix)
         return
-    with open_text(file, encoding, "Give JSONL, JSON, or a file that ends in .parquet.") as stream:
+    if suffix in (".csv", ".tsv"):
+        raise StagewiseError(f"{file} is a table, and only JSONL, JSON, Parquet and Arrow are read. Save it as JSONL.")
+    with open_text(file, encoding, "Give JSONL, JSON, or a file that ends in .parquet or .arrow.") as stream:
         yield from _JsonReader(file, stream).rows()
 
 
-def _parquet_rows(file: Path) -> Iterator[Row]:
+def _table_rows(file: Path, suffix: str) -> Iterator[Row]:
     import pyarrow
     from pyarrow import parquet
 
     try:
-        with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
-            rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"{file}, row {number}", row
+        with unpacked(file) as plain, contextlib.ExitStack() as opened:
+            if suffix == ".parquet":
+                table = opened.enter_context(parquet.ParquetFile(plain, buffer_size=1 << 20, pre_buffer=False))
+                batches = table.iter_batches(256, use_threads=False)
+            else:
+                batches = pyarrow.ipc.open_stream(opened.enter_context(pyarrow.OSFile(str(plain))))
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{file}, row {number}", _without_nulls(row)
     except (pyarrow.ArrowException, OSError) as error:
-        raise StagewiseError(f"{file} is not a whole Parquet file ({error}). Copy it again.") from None
+        raise StagewiseError(f"{file} is not a whole {suffix[1:].title()} file ({error}). Copy it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop null fields. A table gives each object the fields of all others, as a call another tool's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs) and (lost := [key for key, value in pairs if found[key] != value]):
+        raise StagewiseError(f"an object has `{lost[0]}` twice. Mend it")
+    return found
 
 
 class _JsonReader:
     """Reads JSON objects that follow one another, however they are spread over lines, or that form one list."""
 
     def __init__(self, file: Path, stream: TextIO) -> None:
-        self._file, self._stream, self._decoder = file, stream, json.JSONDecoder()
+        self._file, self._stream, self._decoder = file, stream, json.JSONDecoder(object_pairs_hook=_object)
         self._text, self._place, self._line = "", 0, 1
 
     def rows(self) -> Iterator[Row]:
@@ -85,6 +98,8 @@ class _JsonReader:
                     raise self._refusal(
                         f"this is no JSON ({error.msg.removesuffix(' at')}{further}). Mend it"
                     ) from None
+            except StagewiseError as error:
+                raise self._refusal(str(error)) from None
             except (RecursionError, ValueError):
                 raise self._refusal("it is nested too deeply, or has a number that is too long. Mend it") from None
             else:

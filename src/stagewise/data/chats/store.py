@@ -15,102 +15,113 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from stagewise.data.chats.formats import Chat, understand
+from stagewise.data.chats.columns import Columns
+from stagewise.data.chats.conversation import Chat, Prompt, Purpose
+from stagewise.data.chats.formats import understand
+from stagewise.data.chats.repeats import groups_of, signatures
 from stagewise.data.chats.rows import Row
-from stagewise.data.chats.tokens import CUT_OFF, CUT_SHORT, HIDDEN_CALLS, NO_ANSWER, TokenSequence, marked, tokenize
+from stagewise.data.chats.tokens import Tokenizer
 from stagewise.data.files.spool import map_array
 from stagewise.data.flat import IGNORED
-from stagewise.data.pretrained_input import Template
 from stagewise.data.samples import Array, Samples
 from stagewise.data.source import checksum
-from stagewise.errors import StagewiseError, counted, printable
+from stagewise.errors import StagewiseError
 
-_CHATS, _TEXTS = "chats", "texts"
+CHATS, TEXTS = "chats", "texts"
+_FILES = ("tokens", "sequences", "prompts", "signatures", "rows")
 _PIECE_BYTES = 1 << 23
 
 
-def chats_in(rows: Iterable[Row]) -> Iterator[tuple[str, Chat]]:
-    for place, row in rows:
-        try:
-            yield place, understand(row)
-        except StagewiseError as error:
-            raise StagewiseError(f"{place}: {error}") from None
+@contextlib.contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except StagewiseError as error:
+        raise StagewiseError(f"{place}: {error}") from None
 
 
-def write_store(folder: Path, rows: Iterable[Row], template: Template, length: int, trains_on_all: bool) -> None:
-    """Write the tokens, and where each sequence and chat ends. A token not trained on is stored as its complement."""
-    counts, tokens_end, sequences_end = Counter[str](), 0, 0
+def write_store(
+    folder: Path, sources: Iterable[Iterable[Row]], columns: Columns, purpose: Purpose, tokenize: Tokenizer
+) -> None:
+    """Write the rows of each file. A token that is not trained on is stored as its complement.
+
+    The file `rows` has, for each row that is kept, where it ends in three of the others, and the number of its file.
+    """
+    counts, largest, extra_columns = tokenize.counts, 0, dict[str, None]()
     with contextlib.ExitStack() as files:
-        tokens, sequences, chats = (
-            files.enter_context((folder / name).open("wb")) for name in ("tokens", "sequences", "chats")
-        )
-        for place, chat in chats_in(rows):
-            counts[_CHATS if chat.text is None else _TEXTS] += 1
-            try:
-                found = tokenize(chat, template, length, trains_on_all, counts)
-            except StagewiseError as error:
-                raise StagewiseError(f"{place}: {error}") from None
-            for sequence in found:
+        tokens, sequences, prompts, hashes, rows = (files.enter_context((folder / own).open("wb")) for own in _FILES)
+        for source, place, given in ((source, *row) for source, own in enumerate(sources) for row in own):
+            with blaming(place):
+                found = tokenize(row := understand(given, columns, purpose))
+            counts[CHATS if (row if isinstance(row, Chat) else row.prompt).messages else TEXTS] += 1
+            if not found.sequences:
+                continue
+            for sequence in found.sequences:
                 values = np.array(sequence.tokens, np.int32)
                 tokens.write(np.where(sequence.trained, values, ~values).tobytes())
-                sequences.write(np.int64(tokens_end := tokens_end + len(values)).tobytes())
-            if found:
-                chats.write(np.int64(sequences_end := sequences_end + len(found)).tobytes())
-    (folder / "counts").write_text(json.dumps(counts))
+                sequences.write(np.int64(tokens.tell() // 4).tobytes())
+                largest = max(largest, int(values.max()))
+            if prompt := found.prompt:
+                extra_columns |= dict.fromkeys(prompt.columns)
+                line = place.rpartition(", ")[2]  # the cache knows a file by its content, and not by its name
+                record = prompt.given, len(prompt.tokens), prompt.reference, prompt.columns, line
+                prompts.write(json.dumps(record, default=str).encode())
+            hashes.write(np.array(signatures(row), np.int64).tobytes())
+            rows.write(
+                np.array([sequences.tell() // 8, prompts.tell(), hashes.tell() // 8, source], np.int64).tobytes()
+            )
+    about = {"counts": counts, "largest": largest, "renamed": sorted(columns.seen), "columns": list(extra_columns)}
+    (folder / "about").write_text(json.dumps(about))
 
 
 class ChatStore:
     """Reads what `write_store` wrote. Tokens are read as they are needed, so they take no memory."""
 
     def __init__(self, folder: Path) -> None:
-        self.counts = Counter[str](json.loads((folder / "counts").read_text()))
-        self._sequence_ends, self._chat_ends = (map_array(folder / name, np.int64) for name in ("sequences", "chats"))
-        self._tokens = (folder / "tokens").open("rb", buffering=0)
+        about = json.loads((folder / "about").read_text())
+        self.counts, self.largest_token = Counter[str](about["counts"]), int(about["largest"])
+        self.renamed: list[str] = about["renamed"]  # the keys of data.columns that some row had
+        self._columns = dict.fromkeys(about["columns"])
+        self._sequence_ends, self._hashes = (map_array(folder / name, np.int64) for name in ("sequences", "signatures"))
+        rows = map_array(folder / "rows", np.int64).reshape(-1, 4)
+        self._chat_ends, self._prompt_ends, self._hash_ends, self.file_numbers = rows.T
+        self._files = [(folder / name).open("rb", buffering=0) for name in ("tokens", "prompts")]
+        self._tokens, self._prompts = (file.fileno() for file in self._files)
 
     def __del__(self) -> None:
-        if hasattr(self, "_tokens"):
-            self._tokens.close()
+        for file in getattr(self, "_files", ()):
+            file.close()
 
     def __len__(self) -> int:
         return len(self._chat_ends)
 
+    @property
+    def token_count(self) -> int:
+        return int(self._sequence_ends[-1])
+
+    def groups(self) -> Array:
+        return groups_of(self._hashes, self._hash_ends)
+
+    def repeats(self, other: "ChatStore") -> Array:
+        """Return for each row whether the other store has it, whole or as the start of a chat."""
+        return np.isin(self._hashes[self._hash_ends - 1], other._hashes)  # noqa: SLF001
+
     def digest(self) -> str:
-        read = functools.partial(os.pread, self._tokens.fileno(), _PIECE_BYTES)
-        tokens = map(read, range(0, 4 * int(self._sequence_ends[-1]), _PIECE_BYTES))
+        read = functools.partial(os.pread, self._tokens, _PIECE_BYTES)
+        tokens = map(read, range(0, 4 * self.token_count, _PIECE_BYTES))
         return checksum([self._chat_ends, self._sequence_ends]) + checksum(tokens)
 
     def sequences(self, chat: int) -> list[Array]:
         spans = [_span(self._sequence_ends, number) for number in _span(self._chat_ends, chat)]
-        return [np.frombuffer(os.pread(self._tokens.fileno(), 4 * len(run), 4 * run.start), np.int32) for run in spans]
+        return [np.frombuffer(os.pread(self._tokens, 4 * len(run), 4 * run.start), np.int32) for run in spans]
 
-    def dataset(self, rows: Array, template: Template, source: object, length: int, fitted: dict[str, Any]) -> "Chats":
-        kind = None if not self.counts[_CHATS] else "plain" if template.is_plain else "own"
-        return Chats(
-            self, rows, {**fitted, "kind": "chat", "template": kind}, self._notes(rows, template, source, length)
-        )
-
-    def _notes(self, rows: Array, template: Template, source: object, length: int) -> list[str]:
-        counts, first = self.counts, self.sequences(int(rows[0]))[0]
-        wordings = {
-            CUT_SHORT: f"cut short to {length:,} tokens (data.length)",
-            NO_ANSWER: "left out, with no answer",
-            CUT_OFF: f"left out, with no answer in the first {length:,} tokens",
-        }
-        said = "".join(f"; {counts[kind]:,} {wording}" for kind, wording in wordings.items() if counts[kind])
-        sample = marked(TokenSequence(np.maximum(first, ~first).tolist(), (first >= 0).tolist()), template)
-        notes = [
-            f"{source}: {counted(counts[_CHATS] + counts[_TEXTS], 'chat')}, of which {self._sequence_ends[-1]:,} "
-            f"tokens are used{said}. The first, with the trained part in [[ ]]:\n  "
-            + printable(sample).replace("\n", "\n  ")
-        ]
-        if template.is_plain and counts[_CHATS]:
-            notes.append("The model has no chat template, so a plain one is used, and saved with the results.")
-        if counts[HIDDEN_CALLS]:
-            notes.append(
-                f"The model's chat template leaves out the tool calls of {counted(counts[HIDDEN_CALLS], 'turn')}, so "
-                "those are not learned. Choose a model whose template has them."
-            )
-        return notes
+    def prompt(self, chat: int, files: Sequence[object]) -> Prompt | None:
+        if not (span := _span(self._prompt_ends, chat)):
+            return None
+        given, length, reference, columns, line = json.loads(os.pread(self._prompts, len(span), span.start))
+        stored = self.sequences(chat)[-1][:length]
+        tokens = np.maximum(stored, ~stored).tolist()
+        return Prompt(given, tokens, reference, self._columns | columns, f"{files[self.file_numbers[chat]]}, {line}")
 
 
 def _span(ends: Array, number: int) -> range:
@@ -118,21 +129,54 @@ def _span(ends: Array, number: int) -> range:
 
 
 class Chats(Samples):
-    """A dataset of chats, in batches padded on the right, with next-token targets. data/packing.py unpads them."""
+    """A dataset of chats, in batches padded on the right, with next-token targets. data/packing.py unpads them.
+
+    A row gives one or more sequences, which follow each other in the batch: a pair its chosen one and then its rejected
+    one. `files` names the files that the store was written from.
+    """
 
     reads_last_token = False  # the last token predicts nothing, but a router's balance loss counts it
 
-    def __init__(self, store: ChatStore, rows: Array, fitted: dict[str, Any], notes: Sequence[str]) -> None:
-        super().__init__(rows, lambda chosen: [[store.sequences(int(row)) for row in chosen]], {}, fitted, notes=notes)
+    def __init__(
+        self, store: ChatStore, rows: Array, fitted: dict[str, Any], notes: Sequence[str], files: Sequence[object]
+    ) -> None:
+        super().__init__(rows, lambda chosen: [[self._item(int(row)) for row in chosen]], {}, fitted, notes=notes)
+        self._store, self._files, self.largest_token = store, files, store.largest_token
 
-    def collate(self, samples: list[tuple[Any, ...]]) -> tuple[dict[str, Tensor], Tensor]:
+    def _item(self, row: int) -> Any:
+        return self._store.sequences(row)
+
+    def count_repeats_of(self, other: "Chats") -> int:
+        """Count the rows that repeat those of a dataset from other files."""
+        return int(self._store.repeats(other._store)[self.rows].sum())  # noqa: SLF001
+
+    def prompt(self, index: int) -> Prompt | None:
+        """Return the prompt of a row's last answer, with that answer as its reference. A plain text has none."""
+        return self._store.prompt(int(self.rows[index]), self._files)
+
+    def collate(self, samples: list[tuple[Any, ...]]) -> tuple[dict[str, Tensor], Any]:
         stored = [torch.from_numpy(sequence.astype(np.int64)) for (sequences,) in samples for sequence in sequences]
         read = stored if self.reads_last_token else [tokens[:-1] for tokens in stored]
-        input = {
-            "input_ids": pad_sequence([torch.maximum(tokens, ~tokens) for tokens in read], batch_first=True),
-            "attention_mask": pad_sequence([torch.ones_like(tokens) for tokens in read], batch_first=True),
-        }
         targets = [tokens[1:].masked_fill(tokens[1:] < 0, IGNORED) for tokens in stored]
         if self.reads_last_token:
             targets = [functional.pad(labels, (0, 1), value=IGNORED) for labels in targets]
+        input = _padded([torch.maximum(tokens, ~tokens) for tokens in read])
         return input, pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+
+
+class Tasks(Chats):
+    """Prompts whose answers are rewarded. A batch's input is their tokens, and its target a `Prompt` for each."""
+
+    def _item(self, row: int) -> Any:
+        return self._store.prompt(row, self._files)
+
+    def collate(self, samples: list[tuple[Any, ...]]) -> tuple[dict[str, Tensor], Any]:
+        prompts = [prompt for (prompt,) in samples]
+        return _padded([torch.tensor(prompt.tokens) for prompt in prompts]), prompts
+
+
+def _padded(sequences: list[Tensor]) -> dict[str, Tensor]:
+    return {
+        "input_ids": pad_sequence(sequences, batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(tokens) for tokens in sequences], batch_first=True),
+    }

@@ -7,6 +7,7 @@ from typing import TextIO
 
 import chardet
 
+from stagewise.data.files.compression import unpacked
 from stagewise.errors import StagewiseError
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
@@ -16,8 +17,14 @@ _SAMPLE_BYTES = 1 << 20
 @contextlib.contextmanager
 def open_text(file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
     """Open the file with every kind of line end read as a newline. `advice` is the fix for a file that is not text."""
+    with unpacked(file) as plain, _open_plain(plain, file, encoding, advice) as stream:
+        yield stream
+
+
+@contextlib.contextmanager
+def _open_plain(plain: Path, file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
     try:
-        with file.open("rb") as raw:
+        with plain.open("rb") as raw:
             sample = raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES)
         encoding = str(encoding or _encoding_of(sample))
         start = sample[:4096].decode(encoding, "replace")
@@ -25,7 +32,7 @@ def open_text(file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]
             raise StagewiseError(
                 f"{file} is not text. {advice} For UTF-16 with no byte-order mark, add data.encoding=utf-16-le."
             )
-        stream = file.open(encoding=encoding)
+        stream = plain.open(encoding=encoding)
     except LookupError:
         raise StagewiseError(f"data.encoding={encoding} is unknown. Give one such as utf-8 or cp1252.") from None
     except OSError as error:
@@ -36,7 +43,7 @@ def open_text(file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]
             yield stream
     except UnicodeError:
         line = 1
-        with file.open(encoding=encoding, errors="replace") as lenient, contextlib.suppress(UnicodeError):
+        with plain.open(encoding=encoding, errors="replace") as lenient, contextlib.suppress(UnicodeError):
             line = next((number for number, text in enumerate(lenient, 1) if "\ufffd" in text), 1)
         raise StagewiseError(
             f"{file}, line {line}: this is not {encoding.removesuffix('-sig')} text. Type that line again, save the "

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from stagewise.common.seeding import shuffle
-from stagewise.config.typed import Bounds, convert
+from stagewise.config.typed import Bounds, convert, show
+from stagewise.data.files.paths import existing_paths
 from stagewise.data.samples import Array, Split
 from stagewise.data.source import Source
 from stagewise.errors import StagewiseError, counted
@@ -17,33 +18,46 @@ _FINGERPRINT_BYTES = 1 << 20
 
 
 class Holdout:
-    """Says which path a split reads, and which of its rows."""
+    """Says which paths a split reads, and which of their rows. A path may be a list if the format `takes_several`."""
 
-    def __init__(self, split: str, path: object, val_path: object, fraction: float, seed: int) -> None:
+    def __init__(
+        self, split: str, path: object, val_path: object, fraction: float, seed: int, takes_several: bool = False
+    ) -> None:
         self.split: str = convert(Split, split, "split")
         self._fraction: float = convert(Annotated[float, Bounds(0, 0.9)], fraction, "data.val_fraction")
         self._seed, self._val_path = seed, val_path
         self._part, self._trained_on = "all", False
-        self.has_own_val = val_path is not None
+        self.has_own_val = self.has_val_path = val_path is not None
+        self.scores_its_path = val_path == path  # as action=evaluate does
         key, chosen = ("data.val_path", val_path) if split == "val" and self.has_own_val else ("data.path", path)
-        self.path = Path(str(chosen)).expanduser()
-        if not str(chosen) or not (self.path.is_file() or self.path.is_dir()):
-            raise StagewiseError(f"{key}={chosen}: there is no such file or folder (looked from {Path.cwd()}).")
+        if isinstance(chosen, list) and not takes_several:
+            raise StagewiseError(f"{key}={show(chosen)}, but only data=chat takes a list. Give one path.")
+        self.paths, self._resolved = existing_paths(chosen, key), _resolved(chosen)
+        self.path, self.name = self.paths[0], ", ".join(map(str, self.paths))
 
-    def choose(self, count: int, files: Sequence[Path], fitted: Mapping[str, Any]) -> tuple[Array, dict[str, Any]]:
-        """Return this split's rows out of `count`, and the split's record, to keep under `fitted["split"]`."""
-        now = {
+    def was_trained_on(self, files: Sequence[Path], fitted: Mapping[str, Any]) -> bool:
+        return "split" in fitted and fitted["split"]["fingerprint"] == _fingerprint(files)
+
+    def choose(
+        self, count: int, files: Sequence[Path], fitted: Mapping[str, Any], groups: Array | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        """Return this split's rows out of `count`, and the split's record, to keep under `fitted["split"]`.
+
+        Rows with the same number in `groups`, which count from 0, stay on one side.
+        """
+        now: dict[str, Any] = {
             "seed": self._seed,
             "fraction": 0 if self.has_own_val else self._fraction,
-            "path": str(self.path.resolve()),
+            "path": self._resolved,
             "fingerprint": _fingerprint(files),
         }
+        # A run that was split without groups goes on with the rows that it had.
+        if groups is not None and ("groups" in fitted.get("split", {}) or not self.was_trained_on(files, fitted)):
+            now["groups"] = int(groups.max()) + 1
         if self.split == "train":
             self._part = "not held out" if now["fraction"] else "all"
-            beside = (
-                {} if self._val_path is None else {"val_path": str(Path(str(self._val_path)).expanduser().resolve())}
-            )
-            return np.flatnonzero(~self._held_out(count, now)), now | beside
+            beside = {} if self._val_path is None else {"val_path": _resolved(self._val_path)}
+            return np.flatnonzero(~self._held_out(count, now, groups)), now | beside
         then = fitted.get("split", now)
         self._trained_on = then is not now and then["fingerprint"] == now["fingerprint"]
         if self.split == "predict" or self.has_own_val:
@@ -51,35 +65,46 @@ class Holdout:
         if then["fingerprint"] != now["fingerprint"]:
             if then["path"] == now["path"]:
                 raise StagewiseError(
-                    f"{self.path} has changed since training, so its held-out part is no longer known. "
+                    f"{self.name} has changed since training, so its held-out part is no longer known. "
                     f"To evaluate on all of it, add data.val_path={self.path}."
                 )
             return np.arange(count), then
         if not then["fraction"]:
             raise StagewiseError(
-                f"no part of {self.path} is held out from training. Set data.val_path, "
-                "or train with data.val_fraction above 0, or with data.val=null for no validation."
+                f"no part of {self.name} is held out from training. Set data.val_path, "
+                "or train with data.val_fraction above 0."
+            )
+        if then.get("groups") != now.get("groups"):
+            raise StagewiseError(
+                f"these settings keep other rows of {self.name} than training did, so its held-out part is not known. "
+                "Drop them, or name a file to score with data.path."
             )
         self._part, self._trained_on = "held out", False
-        return np.flatnonzero(self._held_out(count, then)), then
+        return np.flatnonzero(self._held_out(count, then, groups)), then
 
     def source(self, digests: Callable[[], list[str]], own_part: str | None = None) -> Source:
         """Return the split's `Source`, after `choose`. `own_part` names the arrays or folder of pre-split data."""
+        path = ", ".join(str(path.resolve()) for path in self.paths)
+        has_validation = self.has_own_val or bool(self._fraction)
         if own_part and self._part == "all":
-            return Source(str(self.path.resolve()), own_part, digests)
-        return Source(str(self.path.resolve()), self._part, digests, self._trained_on)
+            return Source(path, own_part, digests, has_validation=has_validation)
+        return Source(path, self._part, digests, self._trained_on, has_validation)
 
-    def _held_out(self, count: int, record: Mapping[str, Any]) -> Array:
-        held = np.zeros(count, bool)
+    def _held_out(self, count: int, record: Mapping[str, Any], groups: Array | None) -> Array:
+        held = np.zeros(record.get("groups", count), bool)
         if record["fraction"]:
-            if count < 2:
+            if len(held) < 2:
                 raise StagewiseError(
-                    f"{self.path} gives {counted(count, 'sample')}, too few to hold some out. Add data, "
-                    "or set data.val_fraction=0 data.val=null."
+                    f"{self.name} gives {counted(len(held), 'sample')}{' and repeats of it' if count > 1 else ''}, too "
+                    "few to hold some out. Add data, or set data.val_fraction=0."
                 )
-            held[: min(count - 1, max(1, round(count * record["fraction"])))] = True
+            held[: min(len(held) - 1, max(1, round(len(held) * record["fraction"])))] = True
             shuffle(held, record["seed"], "holdout")
-        return held
+        return held[groups] if "groups" in record else held
+
+
+def _resolved(path: object) -> Any:
+    return list(map(_resolved, path)) if isinstance(path, list) else str(Path(str(path)).expanduser().resolve())
 
 
 def _fingerprint(files: Sequence[Path]) -> str:

@@ -13,6 +13,16 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
+def existing_paths(given: object, key: str) -> list[Path]:
+    """Return the files and folders that a key names, by a path or a list of paths."""
+    names = list(map(str, given if isinstance(given, list) else [given])) or [""]
+    paths = [Path(name).expanduser() for name in names]
+    for name, path in zip(names, paths, strict=True):
+        if not name or not (path.is_file() or path.is_dir()):
+            raise StagewiseError(f"{key}={name}: there is no such file or folder (looked from {Path.cwd()}).")
+    return paths
+
+
 def files_under(folder: Path) -> list[Path]:
     """List the files in a fixed order, without system and editor clutter. Follow links, but each folder only once."""
     found: list[Path] = []
