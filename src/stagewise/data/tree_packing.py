@@ -9,6 +9,7 @@ sequences   and the number of its sequence
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,14 @@ from stagewise.data.prefix_tree import NO_NODE, PrefixTree, common_length, divid
 from stagewise.data.samples import Array
 
 _SHORTEST_PIECE = 64  # tokens of the trunk that make a micro-batch
+
+
+class Sequences(NamedTuple):
+    """The arguments of `Packer.pack`. A label is the next token, or IGNORED."""
+
+    tokens: list[Tensor]
+    labels: list[Tensor]
+    together: int = 1
 
 
 @dataclass(frozen=True)
@@ -54,13 +63,13 @@ class Packer:
         return Microbatches([1] * len(inputs), inputs, targets, ["items"], len(pieces))
 
 
-def unpadded(input: dict[str, Tensor], target: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+def unpadded(input: dict[str, Tensor], target: Tensor) -> Sequences:
     """Return the sequences of a batch that is padded on the right, and their labels."""
     lengths = input["attention_mask"].sum(1).tolist()
     sequences, labels = (
         [row[:length] for row, length in zip(part, lengths, strict=True)] for part in (input["input_ids"], target)
     )
-    return sequences, labels
+    return Sequences(sequences, labels)
 
 
 def _stems(tree: PrefixTree, units: Sequence[range], labels: Sequence[Array]) -> list[Array]:

@@ -26,6 +26,7 @@ from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel, sto
 from stagewise.storage.tensor_files import bytes_an_entry
 from stagewise.storage.weights import open_weights
 from stagewise.training.datasets import Datasets
+from stagewise.training.objective import open_objective
 
 _DEFAULT_LOSS = {"_target_": "torch.nn.CrossEntropyLoss"}
 _PLAIN_LOSS = {"_target_": "stagewise.models.loss.SupervisedLoss"}
@@ -120,9 +121,14 @@ def packed_if_possible(spec: Spec, model: ResolvedModel, datasets: Datasets) -> 
     if not (datasets.processor and (has_chats or traits.generates)):
         return model
     reason: str | None
+    objective = open_objective(spec, model)
+    trains = trains and objective.has_dropout
     has_own_metrics = any(node and not node["_target_"].startswith("stagewise.") for node in spec.metrics.values())
     if has_chats and (
-        model.loss != _PLAIN_LOSS or not spec.is_supervised or model.reduction != "auto" or has_own_metrics
+        model.loss != _PLAIN_LOSS
+        or not (spec.is_supervised or objective.takes_packed)
+        or model.reduction != "auto"
+        or has_own_metrics
     ):
         reason = "the loss or a metric needs the whole of the model's output"
     elif datasets.processor.task != "causal_lm" or model.output != "logits" or model.keywords.keys() - {"use_cache"}:

@@ -41,6 +41,7 @@ class Pipeline:
         devices: Sequence[torch.device],
         exchange: Exchange,
         caveat: Callable[[str], None],
+        has_dropout: bool = True,
     ) -> None:
         """`devices` gives the device of each of this worker's stages."""
         self.spec, self.plan, self.shard, self.devices, self.exchange = spec, plan, shard, devices, exchange
@@ -56,6 +57,7 @@ class Pipeline:
         if self._collective and spec.action_traits.plans_for_training:
             self._reducer = Reducer(self._stages.values(), self._collective, exchange, spec.backend.bucket_mb * 2**20)
             self._buffers = ReplicaBuffers(shard, self._collective, caveat)
+        self._has_dropout = has_dropout
         self._training: bool | None = None
         self._began: tuple[float, float] | None = None
 
@@ -118,7 +120,7 @@ class Pipeline:
         self, command: Command, training: bool, scoring: Scoring | None, keeps_outputs: bool
     ) -> tuple[Executor, Sequence[Pass | Launch]]:
         if training != self._training:
-            self.shard.train(training)
+            self.shard.train(training and self._has_dropout)
             self._training = training
         chosen = self.microbatches_of(command)
         seed_words = self._seed_words(command)

@@ -24,6 +24,7 @@ MANIFEST = "manifest.json"
 DEFAULT_MONITOR = "min val_loss"
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 OPTIMIZER_SEPARATOR = "::"  # between a parameter's name and the key of its optimizer state
+OBJECTIVE = "_objective_"  # stands for a parameter's name in the keys of the objective's state
 _NAME = re.compile(r"step-(\d+)")
 _FILE = re.compile(rf"({WEIGHTS}|{OPTIMIZER}|{FROZEN})/[\w-][\w.-]*\.safetensors", re.ASCII)
 

@@ -29,6 +29,7 @@ from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.weights import PART_SEPARATOR
 from stagewise.training.checkpoint.frozen import FrozenWeights
 from stagewise.training.checkpoint.tensor_store import TensorStore
+from stagewise.training.datasets import Datasets
 from stagewise.training.measuring import MetricSet
 from stagewise.training.objective import Objective
 from stagewise.training.optim.update import Update
@@ -55,7 +56,7 @@ class Engine:
     ) -> None:
         """Build the layers, and read their frozen weights from `tensors`. `load_weights` reads the rest."""
         self.spec, self.plan, self.exchange, self.rank = spec, plan, exchange, exchange.rank
-        self.model, self._objective, self._control = model, objective, control
+        self.model, self.objective, self._control = model, objective, control
         trains, builder = spec.action_traits.plans_for_training, open_builder(model, spec.seed)
         changing = {*plan.behaviour.changed, *(tie.name for tie in plan.ties)}
         self.frozen = FrozenWeights(builder, tensors, fingerprints, changing, trains, plan.streaming_of(self.rank))
@@ -65,7 +66,7 @@ class Engine:
         measures = self._has_metrics and self.rank == plan.loss_worker
         self._metrics = MetricSet(spec.metrics if measures else {}, devices[-1])
         self.shard = self._build_layers(builder, devices, tensors)
-        self.pipeline = Pipeline(spec, plan, self.shard, devices, exchange, self.caveat)
+        self.pipeline = Pipeline(spec, plan, self.shard, devices, exchange, self.caveat, objective.has_dropout)
         self.commands = self.pipeline.commands
         self._generation = GenerationPasses(self.pipeline, builder, self._leave_training)
         self.generator = objective.generator = Generator(self._generation, control)
@@ -132,14 +133,22 @@ class Engine:
     def _watching_streams(self) -> contextlib.AbstractContextManager[None]:
         return dropping_unread_step(self.exchange.link) if self._may_drop_steps else contextlib.nullcontext()
 
+    def begin(self, datasets: Datasets, step: int) -> None:
+        """Let the objective get ready on worker 0, for an action that goes on from this step."""
+        if self.spec.action_traits.needs_targets:
+            self.objective.step = step
+            self.objective.open(datasets)
+            self.objective.begin(self._control, self.forward)
+
     # Training.
 
     def train(self, batch: Batch, step: int) -> dict[str, float]:
         """Take one optimizer step, and return its line of metrics."""
+        self.objective.step = step
         with self._watching_streams():
-            microbatches = self._objective.prepare(batch, self.forward)
+            microbatches = self.objective.prepare(batch, self.forward)
             command = Command(CommandKind.TRAIN, step, traced=self.exchange.timeline.is_on)
-            return self._train(self.commands.issue(command, microbatches))
+            return self._train(self.commands.issue(command, microbatches)) | dict(self.objective.figures)
 
     def _train(self, command: Command) -> dict[str, float]:
         assert self.update
@@ -150,6 +159,8 @@ class Engine:
             terms, suspects = pipeline.find_gradients(command, scoring)
         if self._may_drop_steps:  # so no worker updates its weights unless all could read theirs
             self.exchange.total(f"{command.label}/read", range(self.plan.workers), None)
+        for parameter in () if command.sizes else self.shard.trainable.values():
+            parameter.grad = torch.zeros_like(parameter)  # the objective found nothing to learn, but momentum goes on
         check = functools.partial(pipeline.check_gradients, command.step, terms["loss"], suspects)
         metrics = terms | self.update.apply(command.label, command.step, check)
         if self._guard:
@@ -177,7 +188,7 @@ class Engine:
 
     @torch.no_grad()
     def _forward(self, command: Command) -> None:
-        objective, pipeline = self._objective, self.pipeline
+        objective, pipeline = self.objective, self.pipeline
         self._leave_training()
         with objective.during(command.purpose):
             outputs = pipeline.forward(command, None, keeps_outputs=True)
@@ -198,7 +209,7 @@ class Engine:
 
     def infer_all(self, kind: CommandKind, loader: Loader) -> Iterator[tuple[Command, list[Any]]]:
         """Yield each batch's results in order, one from each replica. A few batches are under way at a time."""
-        objective, waiting = self._objective, deque[Command]()
+        objective, waiting = self.objective, deque[Command]()
         for number, batch in enumerate(loader.batches()):
             if self._control.stop_requested:
                 raise Stopped
@@ -244,7 +255,7 @@ class Engine:
         output = self._loss.restore(join(pieces, command.counts, self.plan.behaviour.evaluation.layout))
         if command.step == 0:
             self._metrics.reset()
-        for pair in self._objective.for_metrics(output, target):
+        for pair in self.objective.for_metrics(output, target):
             self._metrics.update(*pair)
 
     def metrics(self) -> dict[str, float]:

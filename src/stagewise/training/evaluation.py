@@ -18,7 +18,9 @@ def evaluate(context: ActionContext, loader: Loader, step: int) -> dict[str, Any
     """Score the whole set as if it were one batch, and tell the callbacks and the coordinator."""
     tally = Tally(context, loader)
     with leading_evaluation(context.engine.exchange.link):
-        scores = _scores(context, loader.watched(tally.add))
+        loader = loader.watched(tally.add)
+        found = context.engine.objective.evaluate(loader) or _scores(context, loader)
+    scores = {f"val_{name}": value for name, value in found.items() if name == "loss" or math.isfinite(value)}
     if not math.isfinite(scores["val_loss"]):
         raise Stopped(
             f"the validation loss is {scores['val_loss']} at step {step}. "
@@ -44,5 +46,4 @@ def _scores(context: ActionContext, loader: Loader) -> dict[str, float]:
         right, counted = right + sum(batch_right), counted + sum(batch_counted)
     scores = {name: value / weights if weights else math.nan if is_mean else value for name, value in totals.items()}
     scores |= {"accuracy": right / counted} if counted else {}
-    scores |= context.engine.metrics()
-    return {f"val_{name}": value for name, value in scores.items() if name == "loss" or math.isfinite(value)}
+    return scores | context.engine.metrics()

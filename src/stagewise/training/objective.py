@@ -1,7 +1,6 @@
 """An objective says what a batch means, how it is cut, what the last stage computes, and what that reports.
 
-Each worker has an instance of its own. `prepare` and `divide` run on worker 0, `during` on every worker, and the other
-methods where the last stage is. Whatever must get from the first of these to the last travels in the target.
+Each worker has an instance of its own. Whatever must get from worker 0 to the last stage travels in the target.
 """
 
 import contextlib
@@ -11,14 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stagewise.config.instantiate import instantiate
 from stagewise.config.schema import Spec
-from stagewise.data.loader import Batch
+from stagewise.data.loader import Batch, Loader
 from stagewise.data.microbatches import Microbatches
+from stagewise.data.tree_packing import Sequences, unpadded
+from stagewise.errors import StagewiseError
 from stagewise.generation.generator import Generator
+from stagewise.messages.control import Control
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.loss import Loss
 from stagewise.planning.plan import Plan
 from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.training.datasets import Datasets
 
 Forward = Callable[[Microbatches, str], list[Any]]  # runs a pass for a purpose, and returns the summaries
 
@@ -31,9 +35,38 @@ class Objective:
     plan: Plan
     generator: Generator  # `prepare` may generate with it
 
-    def attach(self, spec: Spec, model: ResolvedModel, plan: Plan) -> None:
-        """Take these before any other call, so that the constructor needs only the config's keys."""
-        self.spec, self.model, self.plan = spec, model, plan
+    step = 0  # that is being prepared, or was taken last
+    figures: Mapping[str, float] = {}  # what `prepare` has found, for the step's line of metrics
+    takes_packed = False  # it can train a packed model
+    has_dropout = True  # false leaves the layers in evaluation mode
+
+    # On worker 0.
+
+    def open(self, datasets: Datasets) -> list[str]:
+        """Refuse what cannot work, and return notes for the user. It is called when inspecting too, with no plan."""
+        return []
+
+    def sequences(self, batch: Batch) -> Sequences:
+        """Return what a packed model trains on for this batch, or for planning as much as it may be."""
+        return unpadded(batch.input, batch.target)
+
+    def answers_at_once(self) -> int:
+        """Return how many answers `prepare` generates together, so that the plan counts their caches."""
+        return 0
+
+    def begin(self, control: Control, forward: Forward) -> None:
+        """Do what must precede the action, once the weights and any `state` are loaded."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Return what a checkpoint must hold of the objective."""
+        return {}
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        pass
+
+    def evaluate(self, loader: Loader) -> dict[str, float] | None:
+        """Return "loss" and further scores of a whole dataset, or None to score its batches as in training."""
+        return None
 
     def divide(self, batch: Batch) -> Microbatches:
         return batch.divide(self.spec.trainer.microbatches, self.plan.smallest_microbatch)
@@ -42,9 +75,21 @@ class Objective:
         """Return the micro-batches to train or evaluate on. Forward passes may come first, as for a reference."""
         return self.divide(batch)
 
+    def plain_twin(self, model: nn.Module, forward: Callable[[Any], Any]) -> Callable[[Batch], Tensor]:
+        """Return a function that gives a whole batch's loss in plain PyTorch, for `action=verify`.
+
+        Worker 0 calls this once, after the pipeline has taken its steps. `model` is unsplit, unpacked and untrained, so
+        a reference can be copied from it, and `forward(input)` calls it. The function then gets each step's batch.
+        """
+        raise NotImplementedError
+
+    # On every worker.
+
     def during(self, purpose: str) -> contextlib.AbstractContextManager[Any]:
         """Return the context in which the layers run for a pass that `prepare` began. They are in evaluation mode."""
         return contextlib.nullcontext()
+
+    # Where the last stage is.
 
     def summarize(self, purpose: str, output: Any, target: Any) -> Any:
         """Return what worker 0 gets of one micro-batch of such a pass. The target is on the CPU."""
@@ -62,14 +107,6 @@ class Objective:
         """Return what the mean loss divides by, so that the micro-batches' losses add up to the whole batch's."""
         raise NotImplementedError("an objective must define denominator(target)")
 
-    def plain_twin(self, model: nn.Module, forward: Callable[[Any], Any]) -> Callable[[Batch], Tensor]:
-        """Return a function that gives a whole batch's loss in plain PyTorch, for `action=verify`.
-
-        Worker 0 calls this once, after the pipeline has taken its steps. `model` is unsplit, unpacked and untrained, so
-        a reference can be copied from it, and `forward(input)` calls it. The function then gets each step's batch.
-        """
-        raise NotImplementedError
-
     def for_metrics(self, output: Any, target: Any) -> Iterator[tuple[Any, Any]]:
         """Yield a whole batch as the predictions and targets that the config's metrics take."""
         yield output, target
@@ -80,3 +117,16 @@ class Supervised(Objective):
 
     def make_loss(self, builder: ModelBuilder, device: torch.device) -> Loss:
         return Loss(builder.resolved, self.spec.seed, device, builder.restore_output)
+
+
+def open_objective(spec: Spec, model: ResolvedModel, supervised: type[Objective] = Supervised) -> Objective:
+    """Build the run's objective. Its constructor gets only the config's keys, but for the optimizer's default rate."""
+    node = {key: value for key, value in spec.objective.items() if key != "adamw_lr"}
+    objective = supervised() if spec.is_supervised or spec.action_traits.generates else instantiate(node, "objective")
+    if not isinstance(objective, Objective):
+        raise StagewiseError(
+            f"objective._target_={spec.objective['_target_']} gives a {type(objective).__name__}. "
+            f"Make it a subclass of {Objective.__module__}.Objective."
+        )
+    objective.spec, objective.model = spec, model
+    return objective

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from stagewise.common.tracebacks import describe_exception
-from stagewise.config.instantiate import check_imports, instantiate
+from stagewise.config.instantiate import check_imports
 from stagewise.devices.allocator import keep_freed_memory
 from stagewise.devices.selection import is_out_of_memory, out_of_memory_advice, take_devices
 from stagewise.errors import StagewiseError, listing
@@ -32,7 +32,7 @@ from stagewise.training.checkpoint.tensor_store import TensorStore
 from stagewise.training.context import ActionContext
 from stagewise.training.datasets import Datasets
 from stagewise.training.engine import Engine
-from stagewise.training.objective import Objective, Supervised
+from stagewise.training.objective import Objective, Supervised, open_objective
 from stagewise.training.weight_samples import WorkerSamples
 from stagewise.transport.link import Link, LinkLost, LinkSettings, open_link
 from stagewise.worker.own_code import fingerprints
@@ -98,16 +98,8 @@ class WorkerSession:
             return protocol.Done({**engine.pipeline.figures(), "bytes_fetched": tensors.bytes_fetched}, outcome)
 
     def _open_objective(self) -> Objective:
-        spec = self._spec
-        objective: Objective = PackedChats() if self._model.packed else Supervised()
-        if not (spec.is_supervised or spec.action_traits.generates):
-            objective = instantiate(spec.objective, "objective")
-        if not isinstance(objective, Objective):
-            raise StagewiseError(
-                f"objective._target_={spec.objective['_target_']} gives a {type(objective).__name__}. "
-                f"Make it a subclass of {Objective.__module__}.Objective."
-            )
-        objective.attach(spec, self._model, self._plan)
+        objective = open_objective(self._spec, self._model, PackedChats if self._model.packed else Supervised)
+        objective.plan = self._plan
         return objective
 
     def _context(
@@ -132,6 +124,7 @@ class WorkerSession:
 
     def _lead(self, context: ActionContext) -> protocol.Outcome:
         try:
+            context.engine.begin(context.datasets, context.state.step)
             outcome = importlib.import_module(f"stagewise.worker.actions.{self._spec.action}").run(context)
         except Stopped as why:
             if str(why):

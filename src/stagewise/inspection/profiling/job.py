@@ -59,6 +59,7 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
     found = _profile_layers(model, spec.seed, partition, load.typical if load else input, needs_costs, trains)
     if load:
         add_head(found.layers[-1], found.head_shape, load)
+        sizes = microbatch_sizes(load.samples or batch.samples, spec.trainer.microbatches)
     copies = check_optimizer(spec, list(found.trained)) if trains else 0.0
     labels = Labels(
         shapes=describe(batch.target),

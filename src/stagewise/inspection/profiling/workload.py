@@ -8,10 +8,11 @@ import torch
 
 from stagewise.config.schema import DEFAULT_NEW_TOKENS, Spec
 from stagewise.data.packing import packed_input
-from stagewise.data.tree_packing import Packer, unpadded
+from stagewise.data.tree_packing import Packer
 from stagewise.planning.costs import FLOPS_PER_ELEMENT, LOGITS_AT_ONCE, PROMPT_TOKENS, LayerProfile, cache_room
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
+from stagewise.training.objective import open_objective
 
 _HEAD_SHARE = 0.6  # one large product takes less time for its operations than a block's many small ones
 _DECODED = 8  # prompts in the pass that is profiled
@@ -28,26 +29,33 @@ class Workload:
     cache_shape: tuple[int, int] = (0, 0)  # these three are as in `ModelProfile`
     trunk_ratio: float = 0.0
     shared_fraction: float = 0.0
+    samples: int = 0  # into which a training batch can be divided
 
 
 def packed_workload(spec: Spec, model: ResolvedModel, datasets: Datasets) -> Workload:
     if spec.action_traits.generates:
         return _generation_workload(spec, datasets)
+    objective = open_objective(spec, model)
+    objective.open(datasets)
     packer = Packer(spec.trainer.microbatches, spec.partition.replicas, model.sharing_limit)
-    batches = [unpadded(batch.input, batch.target) for batch in itertools.islice(datasets.main.batches(), _BATCHES)]
+    batches = list(map(objective.sequences, itertools.islice(datasets.main.batches(), _BATCHES)))
     packed = [packer.pack(*batch) for batch in batches]
     lengths = [[input["input_ids"].numel() for input in batch.inputs] for batch in packed]
+    units = [len(batch.tokens) // batch.together for batch in batches]
+    rows = [len(row) for batch in batches for row in batch.tokens]
     # The plan counts no micro-batches for the trunk, so a typical one has a share of it.
-    count = sum(min(packer.count, len(sequences)) for sequences, _ in batches)
-    computed, tokens = sum(map(sum, lengths)), sum(len(row) for sequences, _ in batches for row in sequences)
+    count, computed = sum(min(packer.count, own) for own in units), sum(map(sum, lengths))
     length = -(-computed // count)
     scored = min(length, -(-sum(len(input["scored"]) for batch in packed for input in batch.inputs) // count))
-    spans = min(length, -(-len(batches[0][0]) // packer.count))
-    typical = packed_input(torch.zeros(length, dtype=torch.long).tensor_split(spans), torch.arange(scored))
-    trunk = max(sum(row[: batch.held]) for row, batch in zip(lengths, packed, strict=True))
-    longest = max(map(max, lengths))
+    spans = min(length, -(-len(batches[0].tokens) // packer.count))
     return Workload(
-        typical, longest / length, round(tokens / len(batches)), (0, 0), trunk / length, 1 - computed / tokens
+        typical=packed_input(torch.zeros(length, dtype=torch.long).tensor_split(spans), torch.arange(scored)),
+        longest_ratio=max(map(max, lengths)) / length,
+        batch_tokens=round(sum(rows) / len(batches)),
+        cache_shape=(at_once, cache_room(max(rows))) if (at_once := objective.answers_at_once()) else (0, 0),
+        trunk_ratio=max(sum(row[: batch.held]) for row, batch in zip(lengths, packed, strict=True)) / length,
+        shared_fraction=1 - computed / sum(rows),
+        samples=units[0],
     )
 
 

@@ -15,7 +15,7 @@ from stagewise.errors import StagewiseError
 from stagewise.messages.control import Control
 from stagewise.messages.protocol import Failure, Saved, TrainingState
 from stagewise.pipeline.commands import Command
-from stagewise.storage.checkpoints import OPTIMIZER, WEIGHTS, file_name
+from stagewise.storage.checkpoints import OBJECTIVE, OPTIMIZER, OPTIMIZER_SEPARATOR, WEIGHTS, file_name
 from stagewise.storage.run_directory import FROZEN
 from stagewise.storage.weights import LOSS
 from stagewise.training.checkpoint.optimizer_state import OptimizerRecord, restore_optimizer
@@ -26,6 +26,7 @@ from stagewise.training.optim.update import Update
 # A snapshot of up to this share of the free memory is written while training goes on. It is small because other
 # workers on the host do the same, and a container's limit may lie below what the host reports.
 _SNAPSHOT_SHARE = 0.02
+_OF_OBJECTIVE = OBJECTIVE + OPTIMIZER_SEPARATOR
 
 
 class Checkpointer:
@@ -43,6 +44,8 @@ class Checkpointer:
         if update and resumed:
             update.scale.restore(resumed.loss_scale)
             restore_optimizer(update, resumed, tensors.stored, tensors.read, engine.inexact)
+        if keys := [key for key in tensors.stored if key.startswith(_OF_OBJECTIVE)]:
+            engine.objective.load_state({key.removeprefix(_OF_OBJECTIVE): tensors.read(key) for key in keys})
 
     def save(self, command: Command, state: TrainingState | None = None) -> None:
         """Write this worker's files and report them. `state` is worker 0's. The coordinator waits for all reports."""
@@ -87,6 +90,9 @@ class Checkpointer:
             for kind, tensors in ((WEIGHTS, weights), (OPTIMIZER, moments)):
                 if tensors:
                     yield file_name(kind, self._numbers[layer], layer), tensors
+        if self._engine.rank == 0 and (state := self._engine.objective.state()):
+            named = {_OF_OBJECTIVE + key: tensor for key, tensor in state.items()}
+            yield file_name(OPTIMIZER, len(self._numbers), OBJECTIVE), named
 
     def _write(self, contents: Iterable[tuple[str, bytes]], report: Saved) -> None:
         for name, content in contents:
