@@ -94,10 +94,12 @@ def test_batch_norm_warns_once_and_gets_two_samples_a_microbatch(tmp_path, capfd
     assert capfd.readouterr().err.count("warning: BatchNorm") == 1
 
 
-def test_warmup_then_cosine(tmp_path):
-    stagewise.train(compose(tmp_path, "lr_scheduler=cosine", "lr_scheduler.warmup_steps=4"), tmp_path / "run")
+def test_warmup_then_cosine_for_each_group(tmp_path):
+    groups = "optimizer.groups=[{params:[head.*],lr:0.1},{params:[first.*]}]"
+    stagewise.train(compose(tmp_path, "lr_scheduler=cosine", "lr_scheduler.warmup_steps=4", groups), tmp_path / "run")
     expected = [0.05 * n / 4 for n in (1, 2, 3, 4)] + [0.025 * (1 + math.cos(math.pi * n / 16)) for n in range(16)]
-    assert [record["lr"] for record in metrics(tmp_path / "run")] == pytest.approx(expected)
+    for key, factor in {"lr": 1, "lr_group_0": 2, "lr_group_1": 1}.items():
+        assert [record[key] / factor for record in metrics(tmp_path / "run")] == pytest.approx(expected)
 
 
 def test_a_plateau_lowers_the_rate_on_every_worker(tmp_path, reference):

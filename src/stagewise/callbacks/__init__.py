@@ -3,5 +3,6 @@
 from stagewise.callbacks.base import Callback, Run
 from stagewise.callbacks.early_stopping import EarlyStopping
 from stagewise.callbacks.tensorboard import TensorBoard
+from stagewise.callbacks.trackers import MLflow, WandB
 
-__all__ = ["Callback", "EarlyStopping", "Run", "TensorBoard"]
+__all__ = ["Callback", "EarlyStopping", "MLflow", "Run", "TensorBoard", "WandB"]

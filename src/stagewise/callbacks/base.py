@@ -1,5 +1,6 @@
 """The interface of a callback."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 
 @dataclass
 class Run:
-    """What a callback knows of the run, and its way to stop it."""
+    """What a callback knows of the run, and its ways to stop it and to tell the user."""
 
     directory: Path
     config: dict[str, Any]
     step: int  # the last finished step
     stop_reason: str | None = None
+    note: Callable[[str], None] = print  # shows a line on the terminal, where a worker's own output does not go
+    warn: Callable[[str], None] = print
 
     def stop(self, reason: str = "a callback asked for it") -> None:
         """End the run after the current step. The run is evaluated and saved, and counts as completed."""
@@ -30,6 +33,9 @@ class Callback:
 
     def on_evaluation(self, run: Run, record: dict[str, Any]) -> None:
         """Handle an evaluation. `record` is its line of metrics.jsonl; numbers that you add are written too."""
+
+    def on_samples(self, run: Run, samples: list[dict[str, Any]]) -> None:
+        """Handle a chat model's answers to held-out prompts. `samples` are their lines of samples.jsonl."""
 
     def on_checkpoint(self, run: Run, path: Path) -> None:
         """Handle a checkpoint that has been written completely to `path`."""

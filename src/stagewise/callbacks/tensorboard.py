@@ -1,5 +1,7 @@
-"""Writes the metrics for TensorBoard."""
+"""Writes the metrics and the samples for TensorBoard."""
 
+import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,10 @@ class TensorBoard(Callback):
 
     def on_evaluation(self, run: Run, record: dict[str, Any]) -> None:
         self._add(record)
+
+    def on_samples(self, run: Run, samples: list[dict[str, Any]]) -> None:
+        text = json.dumps(samples, ensure_ascii=False, indent=1)
+        self._writer.add_text("samples", textwrap.indent(text, "    "), run.step)  # a block of code is not rendered
 
     def _add(self, record: dict[str, Any]) -> None:
         for key in record.keys() - {"step", "samples", "seconds"}:

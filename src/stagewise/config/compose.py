@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from stagewise._compat.hydra import ConfigLoaderImpl, Hydra, SourcesRegistry, create_config_search_path
-from stagewise.config.from_run import expand_from_run, refuse_untyped
+from stagewise.config.from_run import OPTION, expand_from_run, refuse_untyped
 from stagewise.config.keys import flat_keys
 from stagewise.config.limits import check_overrides, limited_includes, limited_interpolation
 from stagewise.config.resolvers import register_resolvers
@@ -35,7 +35,7 @@ class _QuickHelp(Hydra):
 
         def lines(parent: str) -> Iterator[str]:
             for group in (f"{parent}/{name}".lstrip("/") for name in listed(parent, ObjectType.GROUP)):
-                if predicate(group) and (options := listed(group, ObjectType.CONFIG)):
+                if predicate(group) and (options := _offered(listed(group, ObjectType.CONFIG))):
                     yield f"{group}: {', '.join(options)}\n"
                 yield from lines(group)
 
@@ -91,6 +91,11 @@ def _compose(app: Hydra, overrides: Sequence[str]) -> DictConfig:
     return without_hydra
 
 
+def _offered(options: Sequence[str]) -> list[str]:
+    """Return a group's options, less the one that `from_run` has added for its own use."""
+    return [option for option in options if option != OPTION]
+
+
 def _reword(error: Exception, app: Hydra, overrides: Sequence[str]) -> str:
     text = str(error).strip()
     if isinstance(error, OverrideParseException):
@@ -102,7 +107,7 @@ def _reword(error: Exception, app: Hydra, overrides: Sequence[str]) -> str:
         group, _, option = error.missing_cfg_file.rpartition("/")
         may_mean_a_queue = group == "partition" and "topology=slurm" in overrides
         return (
-            f"{group}={option} is not an option. {suggest(option, error.options or [])} "
+            f"{group}={option} is not an option. {suggest(option, _offered(error.options or []))} "
             f"One of your own is found with --config-dir DIR, as DIR/{group}/{option}.yaml."
             + (f" {_SLURMS_PARTITION}" if may_mean_a_queue else "")
         )
@@ -121,7 +126,7 @@ def _unknown_key(key: str, app: Hydra, overrides: Sequence[str]) -> str:
         return f"{typed}: there is no such key. {_SLURMS_PARTITION}"
     section = key.partition(".")[0]
     options = app.config_loader.get_group_options(section) if section in _GROUPS_WITH_OWN_KEYS else ()
-    if owners := [f"{section}={option}" for option in options if key in _keys(app, [f"{section}={option}"])]:
+    if owners := [f"{section}={option}" for option in _offered(options) if key in _keys(app, [f"{section}={option}"])]:
         return f"{typed}: this key belongs to another choice of {section}. Add {' or '.join(owners)}."
     known = [*_keys(app, choices), *groups]
     return f"{typed}: there is no key '{key}'. {suggest(key, known)} To add a new key, write +{typed}."

@@ -26,7 +26,13 @@ class CallbackList:
 
     def __init__(self, spec: Spec, run_dir: Path, resumed: TrainingState, control: Control) -> None:
         self._control = control
-        self._run = Run(run_dir, spec.plain(), resumed.step)
+        self._run = Run(
+            run_dir,
+            spec.plain(),
+            resumed.step,
+            note=lambda text: control.send(Note(str(text))),
+            warn=lambda text: control.send(Warn(str(text))),
+        )
         nodes = {name: node for name, node in spec.callbacks.items() if node is not None}
         made = {name: _make(f"callbacks.{name}", node) for name, node in nodes.items()}
         self._callbacks = dict(sorted(made.items(), key=lambda item: isinstance(item[1], EarlyStopping)))
@@ -63,6 +69,10 @@ class CallbackList:
         record = self._extend("on_evaluation", record)
         self._is_mid_evaluation = False
         return record
+
+    def samples(self, samples: list[dict[str, Any]]) -> None:
+        for name in self._callbacks:
+            self._call(name, "on_samples", self._run, copy.deepcopy(samples))
 
     def end(self, status: str) -> None:
         """Call `on_end` of every started callback, even if one fails. A run that has failed keeps its own error."""

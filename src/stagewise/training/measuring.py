@@ -1,6 +1,7 @@
 """The config's `metrics`. One worker feeds them each whole batch, so that cuts and replicas make no difference."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from stagewise.config.instantiate import instantiate
 from stagewise.config.schema import Node
 from stagewise.data.layout import parts_of
 from stagewise.errors import StagewiseError
+from stagewise.messages.control import Control
+from stagewise.messages.protocol import Warn
 
 _MOST_VALUES = 1000
 
@@ -53,6 +56,14 @@ class MetricSet:
             with _naming(name, "failed"):
                 numbers.update(_numbers(name, metric.compute()))
         return numbers
+
+
+def finite_only(numbers: Mapping[str, float], control: Control) -> dict[str, float]:
+    """Return the numbers that JSON can hold, and warn of each other one."""
+    for name, value in numbers.items():
+        if not math.isfinite(value):
+            control.send(Warn(f"{name} is {value}, so it is left out of metrics.jsonl whenever that happens."))
+    return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
 
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:

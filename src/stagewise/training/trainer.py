@@ -14,6 +14,7 @@ from stagewise.planning.schedule import DATA
 from stagewise.training.checkpoint.pace import CheckpointPace
 from stagewise.training.context import ActionContext
 from stagewise.training.evaluation import evaluate
+from stagewise.training.measuring import finite_only
 from stagewise.training.monitor import Monitor
 from stagewise.training.stopping import between_steps
 
@@ -118,7 +119,7 @@ class Trainer:
         seconds = round(time.perf_counter() - began, 6)
         if self._step == self._context.state.step + 1 and (unchecked := self._engine.plan.behaviour.unchecked):
             self._engine.caveat(unchecked)  # only now, since a model that fails has a better message of its own
-        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
+        metrics = finite_only(metrics, self._context.control)
         record = {"step": self._step, **metrics, "samples": batch.samples, "seconds": seconds}
         if self._context.datasets.processor and (tokens := batch.tokens):
             record.setdefault("tokens", tokens)

@@ -35,6 +35,7 @@ class ShardOptimizer:
         for name, parameter in parameters.items():
             matching = (number for number, of_group in enumerate(patterns, 1) if in_group(name, of_group))
             groups[next(matching, 0)]["params"].append(parameter)
+        self._configured_groups = len(groups)  # the optimizer may add its own
         self._optimizer = instantiate(_fused_if_possible(spec, parameters), "optimizer", groups)
         if not isinstance(self._optimizer, torch.optim.Optimizer):
             raise StagewiseError(f"optimizer._target_={spec.optimizer['_target_']} is not a torch.optim.Optimizer.")
@@ -53,15 +54,15 @@ class ShardOptimizer:
     def follows_validation(self) -> bool:
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
-    def step(self, number: int, skip: bool = False) -> float:
-        """Take step `number`, counted from 1, and return its learning rate. With `skip`, only the schedule moves."""
+    def step(self, number: int, skip: bool = False) -> list[float]:
+        """Take step `number`, counted from 1, and return each group's rate. With `skip`, only the schedule moves."""
         groups = self._optimizer.param_groups
         rates = [group["lr"] for group in groups]
         warmth = min(1.0, number / self._warmup) if self._warmup else 1.0
         for group in groups if warmth < 1 else ():
             group["lr"] = group["lr"] * number / self._warmup
         scheduled = [{key: group.get(key) for key in SCHEDULED} for group in groups]
-        used = float(groups[0]["lr"])
+        used = [float(group["lr"]) for group in groups[: self._configured_groups]]
         for parameter in self.parameters.values() if groups[0].get("fused") else ():
             if parameter.grad is not None:  # fused kernels take only dense gradients, laid out like their parameters
                 parameter.grad = parameter.grad.to_dense().contiguous()

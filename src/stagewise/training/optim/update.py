@@ -10,6 +10,7 @@ from stagewise.model.shard import ModelShard
 from stagewise.pipeline.exchange import Exchange
 from stagewise.pipeline.ties import Ties
 from stagewise.planning.plan import Plan
+from stagewise.storage.run_directory import GROUP_RATE
 from stagewise.training.optim.average import Average
 from stagewise.training.optim.central import Hub, Spoke
 from stagewise.training.optim.hooks import hold_hooks, run_hooks
@@ -93,7 +94,7 @@ class Update:
             self._spoke.take_values()
 
     def apply(self, label: str, step: int, check: Callable[[], None]) -> dict[str, float]:
-        """Update the weights, and return the learning rate and loss scale. `check` may refuse the gradients."""
+        """Update the weights, and return the learning rates and loss scale. `check` may refuse the gradients."""
         self._ties.sum_gradients(label)
         if self.scale.enabled:
             self._multiply_gradients(1 / self.scale.value)
@@ -113,7 +114,8 @@ class Update:
         if self._hub:
             self._hub.gather_gradients()
         rates = [optimizer.step(step, overflowed) for optimizer in self.optimizers]
-        metrics = {"lr": rates[0] if rates else 0.0}
+        default, *of_groups = rates[0] if rates else [0.0]
+        metrics = {"lr": default, **{f"{GROUP_RATE}{number}": rate for number, rate in enumerate(of_groups)}}
         self._share_values(not overflowed)
         self.average.update()
         if self.scale.enabled:
