@@ -7,10 +7,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stagewise.common.extras import library
+from stagewise.data.packing import spanned_input
+from stagewise.huggingface.build import from_config
+from stagewise.huggingface.kv_cache import KVCache, Span
 from stagewise.kernels import decode
 from stagewise.kernels.deferral import Product
 from stagewise.kernels.formats import compact
 from stagewise.kernels.frozen_weight import FrozenWeight
+from stagewise.kernels.fused import route_norms
 from stagewise.kernels.linear import linear
 
 pytestmark = pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it needs AVX2")
@@ -62,6 +67,30 @@ def test_a_layer_with_a_bias_and_lora(height, rank, count):
         expected = linear(*operands)
         with decode.decoding():
             torch.testing.assert_close(linear(*operands), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3", "olmo2", "cohere", "granite", "deepseek_v3"])
+def test_a_models_norms_and_attention(family, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 9, "pad_token_id": 0}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2 if family == "deepseek_v3" else 1, "sliding_window": 5}
+    config = library().AutoConfig.for_model(family, **sizes, initializer_range=0.3)
+    model = from_config("causal_lm", config.to_json_string(use_diff=False), packed=True).eval().requires_grad_(False)
+    for weight in model.parameters():
+        weight.add_(torch.randn_like(weight), alpha=0.1)
+    passes = [[Span(6, 0, 0, 0), Span(2, 0, 1, 1), Span(9, 0, 3, 3)], [Span(1, 6, 0, 0), Span(1, 2, 1, 1)]]
+    passes += [[Span(1, 3, 1, 1), Span(1, 9, 3, 3), Span(3, 4, 2, 0)], [Span(1, 7, 2, 2)]]
+
+    def outputs():
+        with KVCache().in_use():
+            return [model(**spanned_input(torch.arange(sum(own[0] for own in spans)) % 9, spans)) for spans in passes]
+
+    expected, attend, calls = outputs(), decode.kernel().attend, []
+    monkeypatch.setattr(decode.kernel(), "attend", lambda *arguments: calls.append(attend(*arguments)))
+    with decode.decoding():
+        route_norms(model)
+        torch.testing.assert_close(outputs(), expected, atol=1e-4, rtol=0)
+    assert len(calls) == 4  # for two layers, in the passes whose sequences all see four positions
+    assert ("forward" in vars(model.model.norm)) == (family != "cohere")  # which has a LayerNorm
 
 
 def test_without_a_compiler_the_usual_products_run(monkeypatch, tmp_path):

@@ -7,7 +7,6 @@ to share its core slows all of them down, and going without it is faster.
 import contextlib
 import math
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -26,19 +25,16 @@ class ThreadGovernor:
         self._lowered_at = self._worked = 0.0
         self._waited: float | None = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        if self._granted > 1 and self._waited is None:
-            self._waited = _seconds_waited()
-        began = time.perf_counter()
-        yield
-        self._worked += time.perf_counter() - began
-        if self._waited is not None and self._worked > _WINDOW_SECONDS:
-            before, self._waited = self._waited, _seconds_waited()
-            self._adapt((self._waited - before) / self._worked)
-            self._worked = 0.0
-
-    def _adapt(self, waiting: float) -> None:
+    def adapt(self, seconds: float) -> None:
+        """Count `seconds` of work that has just ended, and change the number of threads if there is cause."""
+        if self._waited is None:
+            self._waited = _seconds_waited() if self._granted > 1 else None
+            return
+        self._worked += seconds
+        if self._worked < _WINDOW_SECONDS:
+            return
+        before, self._waited = self._waited, _seconds_waited()
+        waiting, self._worked = (self._waited - before) / self._worked, 0.0
         threads = torch.get_num_threads()
         if waiting > _CROWDED and threads > 1:
             # A thread that shares its core with one other waits for half of the time.

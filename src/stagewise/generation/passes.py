@@ -1,6 +1,8 @@
 """Each worker's part in generating: its stages run with its KV cache, and the last one samples the next tokens."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,9 +16,12 @@ from stagewise.errors import StagewiseError
 from stagewise.generation.sampler import Sampler
 from stagewise.huggingface.head import Head
 from stagewise.huggingface.kv_cache import KVCache
-from stagewise.kernels.decode import decoding
+from stagewise.kernels.decode import decoding, is_decoding
+from stagewise.kernels.fused import route_norms
 from stagewise.pipeline.commands import Command
 from stagewise.pipeline.pipeline import Pipeline
+
+_LARGE = 1 << 16  # entries of a weight; a model with none that large would not repay compiling the kernel
 
 
 class GenerationPasses:
@@ -53,13 +58,24 @@ class GenerationPasses:
         spec = self.pipeline.spec
         # Inference mode halves the cost of a small operation, but training could not use a tensor that a layer keeps.
         is_inference = spec.action_traits.generates and self._head is not None and not spec.trainer.compile
-        with (
-            torch.inference_mode() if is_inference else torch.no_grad(),
-            self._cache.in_use(),
-            decoding(spec.trainer.kernels != "default"),
-            self._threads.watching() if self._threads else contextlib.nullcontext(),
-        ):
+        exchange, uses_kernel = self.pipeline.exchange, self._uses_kernel
+        began = time.perf_counter() - exchange.seconds_waited
+        with torch.inference_mode() if is_inference else torch.no_grad(), self._cache.in_use(), decoding(uses_kernel):
             yield
+        if self._threads:
+            self._threads.adapt(time.perf_counter() - exchange.seconds_waited - began)
+
+    @functools.cached_property
+    def _uses_kernel(self) -> bool:
+        """Decide at the first pass, when the weights are there."""
+        trainer, shard = self.pipeline.spec.trainer, self.pipeline.shard
+        is_large = any(weight.is_cpu and weight.numel() >= _LARGE for weight in shard.parameters.values())
+        if not (self._head and is_large) or trainer.kernels == "default" or trainer.compile:
+            return False
+        with torch.no_grad(), decoding():
+            for built in shard.layers.values() if is_decoding() else ():
+                route_norms(built.module)
+            return is_decoding()
 
     def _logits(self, output: Any) -> Tensor:
         output = self.builder.restore_output(output)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stagewise.kernels.fused import decode_attention
 from stagewise.planning.costs import cache_room
 
 _in_use: list["KVCache"] = []
@@ -65,9 +66,8 @@ class LayerCache:
     ) -> Tensor:
         """Cache the spans' keys and values, and return their attention output, with the heads on the third axis."""
         self._make_room((key, value), spans)
-        if len(spans) == 1 and _decoded(spans):
-            return self._decode_one(query, key, value, spans[0], window, attention)
-        count = _decoded(spans)
+        if (count := _decoded(spans)) == len(spans):
+            return self._decode((query, key, value), spans, window, attention)
         sizes = [count, *(span.length for span in spans[count:])]
         first, *others = zip(*(part.split_with_sizes(sizes, 2) for part in (query, key, value)), strict=True)
         results = [self._decode(first, spans[:count], window, attention)] if count else []
@@ -89,6 +89,11 @@ class LayerCache:
         return attention(query, *(held[span.slot, None, :, :end] for held in self._held), mask).transpose(1, 2)
 
     def _decode(self, parts: tuple[Tensor, ...], spans: tuple[Span, ...], window: int | None, attention: Any) -> Tensor:
+        if all(name == "scale" or given in (None, 0) for name, given in attention.keywords.items()):  # no soft cap
+            places = tuple((span.start, span.slot) for span in spans)
+            output = decode_attention(parts, self._held, places, window or 0, attention.keywords["scale"])
+            if output is not None:
+                return output
         query, *new = parts
         slots, positions, mask = _places(spans, window, query.device)
         first, last = spans[0].slot, spans[-1].slot
@@ -99,17 +104,6 @@ class LayerCache:
         # The query heads that share a key are laid along the axis of positions.
         grouped = query[0].transpose(0, 1).reshape(len(spans), seen[0].shape[1], -1, query.shape[3])
         return attention(grouped, *seen, mask).reshape(1, len(spans), query.shape[1], -1)
-
-    def _decode_one(
-        self, query: Tensor, key: Tensor, value: Tensor, span: Span, window: int | None, attention: Any
-    ) -> Tensor:
-        """Do what `_decode` does with no mask and no indexing, which take longer than one answer's arithmetic."""
-        first = max(0, span.start + 1 - window) if window else 0
-        keys, values = (held[span.slot : span.slot + 1, :, first : span.start + 1] for held in self._held)
-        keys.narrow(2, -1, 1).copy_(key)
-        values.narrow(2, -1, 1).copy_(value)
-        grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
-        return attention(grouped, keys, values, None, causal=False).reshape(1, 1, query.shape[1], -1)
 
 
 @functools.lru_cache(maxsize=1)

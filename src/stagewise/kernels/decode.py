@@ -1,4 +1,4 @@
-"""Compiles and calls decode.c, the product for the few rows of a decode step.
+"""Compiles and calls decode.c, the kernels for the few rows of a decode step.
 
 torch has no product of fp32 rows and compact weights, and widening a tile in memory takes several times as long as
 reading it. The kernel needs Linux, AVX2 and a C compiler. Without one of them, the usual products run.
@@ -20,10 +20,10 @@ from stagewise.errors import StagewiseError
 from stagewise.storage.cache import cached
 
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.int8: 2, torch.uint8: 3}  # as in decode.c; bytes hold NF4
-_MOST_ROWS = 64  # beyond this, a product is bound by arithmetic, which the usual kernels do better
+MOST_ROWS = 64  # beyond this, a product is bound by arithmetic, which the usual kernels do better
 _WIDEST, _HIGHEST_RANK = 1 << 15, 512  # a tile, and the output of LoRA's A, lie on a thread's stack
 _PLAIN = (Tensor, torch.nn.Parameter)
-_FEWEST_ENTRIES = 1 << 16  # a smaller weight would not repay the compiling
+_ARGUMENTS = {"project": "pppii", "add_lora": "pppippif", "normalize": "pppiiff", "attend": "pi"}  # pointer, int, float
 _SOURCE = Path(__file__).with_name("decode.c")
 _COMPILE = ("cc", "-O2", "-mavx2", "-mfma", "-mf16c", "-shared", "-fPIC")
 _is_decoding = False
@@ -42,18 +42,18 @@ class DecodeProduct:
     def __init__(self, shape: tuple[int, int], *parts: Tensor) -> None:
         (self._height, self._width), self._parts, values, width = shape, parts, parts[0], shape[1]
         step = 64 if values.dtype is torch.uint8 else 8
-        is_readable = values.dtype in FORMATS and all(part.is_cpu and part.is_contiguous() for part in parts)
+        is_known = values.dtype in FORMATS and all(part.is_cpu and part.is_contiguous() for part in parts)
         self._weight = None
-        fits = self._height >= 4 and width % step == 0 and width <= _WIDEST and self._height * width >= _FEWEST_ENTRIES
-        if is_readable and fits and kernel():
+        fits = self._height >= 4 and width % step == 0 and width <= _WIDEST
+        if is_known and fits:
             self._weight = ctypes.byref(_Weight(FORMATS[values.dtype], *shape, *map(Tensor.data_ptr, parts)))
 
     def __call__(self, input: Tensor, lora: tuple[Tensor, Tensor, float] | None = None) -> Tensor | None:
         """Return `input @ weight.T` with LoRA's term, or None if this is no case for the kernel."""
         *leading, width = input.shape
         count = math.prod(leading)
-        is_few = 0 < count <= _MOST_ROWS and width == self._width
-        if not (self._weight and is_few and _is_readable(input)) or (lora and not self._takes(*lora[:2])):
+        is_few = 0 < count <= MOST_ROWS and width == self._width
+        if not (self._weight and is_few and is_readable(input)) or (lora and not self._takes(*lora[:2])):
             return None
         output, library = input.new_empty((*leading, self._height)), kernel()
         operands = self._weight, input.data_ptr(), output.data_ptr(), count
@@ -65,10 +65,10 @@ class DecodeProduct:
     def _takes(self, down: Tensor, up: Tensor) -> bool:
         rank, width = down.shape
         fits = width == self._width and up.shape == (self._height, rank) and rank <= _HIGHEST_RANK
-        return fits and not (rank % 8 or self._height % 4) and _is_readable(down) and _is_readable(up)
+        return fits and not (rank % 8 or self._height % 4) and is_readable(down) and is_readable(up)
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
 
 
@@ -80,7 +80,7 @@ def is_decoding() -> bool:
 def decoding(is_on: bool = True) -> Iterator[None]:
     """Use the kernel in this context, wherever it can be used."""
     global _is_decoding
-    before, _is_decoding = _is_decoding, is_on
+    before, _is_decoding = _is_decoding, is_on and kernel() is not None
     try:
         yield
     finally:
@@ -99,16 +99,11 @@ def kernel() -> Any:
         print(f"The decode kernel is not available: {error}")
         return None
     ctypes.c_void_p.in_dll(library, "parallel").value = ctypes.cast(parallel, ctypes.c_void_p).value
-    library.project.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int] * 2
-    library.add_lora.argtypes = [
-        *[ctypes.c_void_p] * 3,
-        ctypes.c_int,
-        *[ctypes.c_void_p] * 2,
-        ctypes.c_int,
-        ctypes.c_float,
-    ]
+    kinds: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "f": ctypes.c_float}
+    for name, arguments in _ARGUMENTS.items():
+        getattr(library, name).argtypes = [kinds[letter] for letter in arguments]
     return library
 
 
 def _compile(folder: Path) -> None:
-    subprocess.run([*_COMPILE, _SOURCE, "-o", folder / "decode.so"], check=True)
+    subprocess.run([*_COMPILE, _SOURCE, "-o", folder / "decode.so", "-lm"], check=True)
