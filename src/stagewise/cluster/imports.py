@@ -72,7 +72,7 @@ class Imports:
 
 
 def all_own_files(spec: Spec) -> list[Path]:
-    """Return the user's files that any worker imports, worker 0's data and callbacks included."""
+    """Return the user's files that any worker imports, worker 0's data, callbacks and rewards included."""
     return list(Imports(spec, (*_SECTIONS, "data", "callbacks"), packages=False).files.values())
 
 
@@ -81,6 +81,8 @@ def _named_in(spec: Spec, names: Iterable[str]) -> Iterator[str]:
     sections = {name: plain[name] for name in names}
     named = [str(path) for _, path in targets(sections, "")]
     yield from named
+    if "data" in sections and isinstance(rewards := spec.objective.get("rewards"), list):  # both are worker 0's alone
+        yield from map(str, rewards)
     if any(path.startswith("hydra.utils.get_") for path in named):
         yield from (str(value) for key, value in flat_keys(sections) if key.endswith(".path"))
 

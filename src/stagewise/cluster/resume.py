@@ -13,6 +13,7 @@ from stagewise.errors import StagewiseError
 from stagewise.messages.protocol import Inspection, TrainingState
 from stagewise.planning.plan import Plan
 from stagewise.storage.checkpoints import (
+    OBJECTIVE,
     OPTIMIZER,
     OPTIMIZER_SEPARATOR,
     Checkpoint,
@@ -95,8 +96,9 @@ class ResumeSource:
             parameters = {canonical.get(name) for name in names}
             if plan.has_central_optimizer:
                 parameters = set() if rank else set(canonical.values())
+            owners = {*parameters, OBJECTIVE} if rank == 0 else parameters
             stored[rank] = {key: entry for key, entry in found.items() if key.partition(PART_SEPARATOR)[0] in names} | {
-                key: entry for key, entry in moments.items() if key.rpartition(OPTIMIZER_SEPARATOR)[0] in parameters
+                key: entry for key, entry in moments.items() if key.rpartition(OPTIMIZER_SEPARATOR)[0] in owners
             }
         return stored
 

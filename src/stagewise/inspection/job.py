@@ -20,6 +20,7 @@ from stagewise.messages.protocol import Inspect, Inspection
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
 from stagewise.training.monitor import with_monitor
+from stagewise.training.objective import open_objective
 from stagewise.training.same_data import check_same_data
 
 DEFAULT_STEPS = 60
@@ -36,6 +37,7 @@ def inspect_job(order: Inspect, datasets: Datasets, phase: Callable[[str], None]
     phase("Looking at the model")
     model = resolve_model(spec, datasets, batch, info, order.start)
     _check_frozen_dtype(spec, model)
+    model = dataclasses.replace(model, notes=(*model.notes, *_notes_of_objective(spec, model, datasets)))
     datasets.rewind()
     spec, warnings = with_monitor(spec)
     warnings += [*check_same_data(spec, datasets, batch, info.known), *warnings_on_data(spec, model, datasets, batch)]
@@ -43,6 +45,10 @@ def inspect_job(order: Inspect, datasets: Datasets, phase: Callable[[str], None]
         library("peft")  # import it once, before the child processes are forked
     exact = ExactSettings(spec, packed_if_possible(spec, model, datasets), datasets, batch)
     return _report(exact, datasets, total_steps, info, warnings)
+
+
+def _notes_of_objective(spec: Spec, model: ResolvedModel, datasets: Datasets) -> list[str]:
+    return open_objective(spec, model).open(datasets) if spec.action_traits.needs_targets else []
 
 
 def _report(
