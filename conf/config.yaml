@@ -34,6 +34,7 @@ model:
   tie: []  # groups of parameter names that are one parameter; the first gives the initial value
   freeze: []  # layers or parameters that are not trained; * is a wildcard
   frozen_dtype: stored  # how frozen weights are held: stored (as their files have them), fp32, bf16, int8 or nf4
+  offload: auto  # stream frozen weights from disk: auto (those that do not fit in memory), never or always
   weights: null  # initial weights: a .safetensors file, or a run's directory, weights/, adapter/ or checkpoint
   partial_weights: false  # load only the tensors that fit, and leave the rest as initialised
   adamw_lr: 0.002  # the default of optimizer.lr under optimizer=adamw
@@ -138,6 +139,7 @@ plan:
   gflops: null  # what each worker reaches in matrix products, in GFLOP/s. Default: as measured here
   link_mbit: null  # the speed of each link, in Mbit/s. Default: instant
   latency_ms: 0.0  # of each link, one way
+  disk_mb: null  # how fast each worker reads streamed weights, in MB/s. Default: as measured here
 
 metrics: {}  # name: {_target_: ...} of a torchmetrics metric, written as val_NAME; null switches one off
 

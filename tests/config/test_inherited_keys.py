@@ -27,7 +27,7 @@ from support.runs import metrics
 
 REHEARSALS = ("verify", "plan", "doctor")  # of training; one adds them to its command
 # These decide how the work is done, or allow what would else be refused. The result must be the same.
-LEAVE_THE_RESULT = {"data.num_workers", "model.partial_weights", "data.download", "data.url"}
+LEAVE_THE_RESULT = {"data.num_workers", "model.offload", "model.partial_weights", "data.download", "data.url"}
 
 
 @pytest.fixture(scope="module")

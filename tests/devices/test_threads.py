@@ -6,8 +6,8 @@ import os
 import pytest
 
 import stagewise
-from stagewise.cluster.agent import capacity
 from stagewise.cluster.hosts import HostPool
+from stagewise.common import limits
 from stagewise.config.spec import make_spec
 from stagewise.messages.events import Events
 from stagewise.messages.protocol import HostInfo
@@ -46,13 +46,13 @@ def test_launchers_on_one_machine_share_its_cores(other, threads):
     ],
 )
 def test_a_cgroups_limit(tmp_path, monkeypatch, groups, files):
-    monkeypatch.setattr(capacity, "_allowed_cores", lambda: 8)
-    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(capacity, "_OWN_CGROUPS", write(tmp_path / "own", groups))
-    assert capacity.usable_cores() == 8
+    monkeypatch.setattr(limits, "allowed_cores", lambda: 8)
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_OWN_CGROUPS", write(tmp_path / "own", groups))
+    assert limits.usable_cores() == 8
     for name, content in files.items():
         write(tmp_path / name, content)
-    assert capacity.usable_cores() == 1
+    assert limits.usable_cores() == 1
 
 
 def test_omp_num_threads_and_affinity(tmp_path, monkeypatch):
@@ -62,6 +62,6 @@ def test_omp_num_threads_and_affinity(tmp_path, monkeypatch):
     allowed = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, [min(allowed)])
-        assert capacity.usable_cores() == 1
+        assert limits.usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)

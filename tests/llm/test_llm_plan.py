@@ -24,6 +24,7 @@ def test_a_large_model_is_planned_from_its_config(tmp_path, capfd):
     machines = [
         "partition=4way",
         "partition.memory_gb=2.3",
+        "model.offload=never",
         "plan.gflops=100",
         "plan.link_mbit=100",
         "trainer.epochs=1",

@@ -40,3 +40,12 @@ class Faulty:
 
     def on_step(self, run, record):
         record["mood"] = "fine" if self.how == "text" else 1 / 0
+
+
+class Deleting:
+    def __init__(self, file):
+        self.file = Path(file)
+
+    def on_step(self, run, record):
+        if run.step == 2:
+            self.file.unlink()

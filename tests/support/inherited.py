@@ -146,6 +146,7 @@ _OTHERS = {
     "model.loss._target_": "support.scripts.noisy_loss",
     "model.reduction": "sum",
     "model.frozen_dtype": "bf16",
+    "model.offload": "always",
     "data.encoding": "utf-16",
     "data.batch_size": 3,
     "data.collate": "{_target_: support.changing.plus_one}",

@@ -8,6 +8,7 @@ from stagewise.cluster.going_on import GoingOn
 from stagewise.cluster.hosts import HostLost, HostPool, Interrupted
 from stagewise.cluster.job import Job
 from stagewise.cluster.network import LinksFailed
+from stagewise.cluster.offload import fit_to_memory
 from stagewise.cluster.planning import check_fit, choose_plan
 from stagewise.cluster.recut import Recutter
 from stagewise.cluster.restarts import Restarts
@@ -156,6 +157,11 @@ class Coordinator:
         group.spawn()
         if is_first:
             group.show_devices()
+        if (fitted := self._fit_to_memory(group, planner, plan, tells=is_first or is_recut)) is not plan:
+            plan = fitted  # its workers may hold other layers, and so load other tensors
+            attempt = self._current = Attempt(self._job, self._pool, self._events, inspection, plan, source, comparison)
+            self._events.emit(WorkersPlaced(planner, plan, group.workers))
+        if is_first:
             check_fit(self._pool, self._events, planner, plan, group.gpu_memory)
         self._recutter.confirm(planner, plan, group.gpu_memory)
         self._begin(attempt, source, inspection, is_first)
@@ -168,6 +174,15 @@ class Coordinator:
         if self._is_announced:  # hosts are gone
             return self._recutter.plan(planner, inspection)
         return choose_plan(self._pool, self._topology, self._events, planner, inspection, self._is_restart)
+
+    def _fit_to_memory(self, group: WorkerGroup, planner: Planner, plan: Plan, tells: bool) -> Plan:
+        """Have the workers stream what they cannot hold. Only now that they have started is a GPU's memory known."""
+        fitted, notes = fit_to_memory(self._pool, planner, plan, group.gpu_memory)
+        if fitted is not plan:
+            group.replan(fitted)
+        for note in notes if tells else ():
+            self._events.note(note)
+        return fitted
 
     def _group(self, inspection: protocol.Inspection, plan: Plan) -> WorkerGroup:
         return WorkerGroup(self._pool, self._topology, self._events, inspection, plan, self._is_restart)
@@ -204,10 +219,11 @@ class Coordinator:
             f"{spec.trainer.microbatches} micro-batches and this cut:"
         )
         pool.halt(spec.timeouts.shutdown)
-        attempt = self._current = Attempt(self._job, pool, self._events, inspection, plan, source, "kept")
         group = self._group(inspection, plan)
         group.show_places()
         group.spawn()
+        plan = self._fit_to_memory(group, Planner(spec, inspection.profile), plan, tells=False)
+        attempt = self._current = Attempt(self._job, pool, self._events, inspection, plan, source, "kept")
         return attempt.run(group, self._accept)
 
     def _is_curable(self, fault: Fault) -> bool:

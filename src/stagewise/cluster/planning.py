@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from stagewise.cluster.hosts import HostPool
+from stagewise.cluster.offload import fit_on_paper, notes_on_offload
 from stagewise.cluster.topologies.base import Topology
 from stagewise.cluster.worker_group import WorkerGroup
 from stagewise.config.actions import Scope
@@ -36,7 +37,7 @@ def choose_plan(
         group.start(lambda rank: protocol.MeasureLayers(rank, planner.profile))
         measured = group.await_all(protocol.LayersMeasured, "measuring a layer")
         group.let_exit()
-        machines = _measured_machines(pool, planner, measured, group.gpu_memory)
+        machines = planner.measured = _measured_machines(pool, planner, measured, group.gpu_memory)
         pool.halt(spec.timeouts.shutdown)
         plan = plan if spec.partition.cuts else planner.best_plan(machines)
         events.emit(CutMeasured(planner, plan, machines))
@@ -44,8 +45,13 @@ def choose_plan(
         basis = "measured on the workers"
         if machines is None:
             machines, basis = _estimated_machines(planner, plan, inspection.flops_per_second or 1.0, inspection.gpu)
+        rooms = machines.memory or _rooms_on_paper(pool, planner, plan)
+        plan, machines, warnings = fit_on_paper(pool, planner, plan, machines, rooms)
         events.emit(PlanRequested(planner, plan, machines, basis, inspection.total_steps))
-        _warn_if_too_large(pool, events, planner, plan, machines.memory)
+        for note in notes_on_offload(planner, plan, machines):
+            events.note(note)
+        for warning in (*warnings, *_too_large(planner, plan, rooms)):
+            events.warn(warning)
     return plan
 
 
@@ -95,20 +101,18 @@ def room_of(pool: HostPool, planner: Planner, rank: int, gpu_memory: Mapping[int
     return gpu_memory.get(rank) or pool.host_of(rank).info.memory / len(pool.neighbours(rank))
 
 
-def _warn_if_too_large(
-    pool: HostPool, events: Events, planner: Planner, plan: Plan, measured_rooms: Sequence[float]
-) -> None:
-    """Warn in `action=plan` if a worker lacks memory. Unstarted ones are taken to have a machine like this each."""
+def _rooms_on_paper(pool: HostPool, planner: Planner, plan: Plan) -> list[float]:
+    """Return each worker's memory for `action=plan`. Unstarted ones are taken to have a machine like this each."""
     is_placed = planner.spec.partition.memory_gb or planner.spec.topology.traits.one_host
-    for rank, needed in enumerate(planner.worker_memory(plan)):
-        if measured_rooms:
-            room = measured_rooms[rank]
-        else:
-            room = room_of(pool, planner, rank, {}) if is_placed else pool.host_of(0).info.memory
+    ranks = range(plan.replica_size)
+    return [room_of(pool, planner, rank, {}) if is_placed else pool.host_of(0).info.memory for rank in ranks]
+
+
+def _too_large(planner: Planner, plan: Plan, rooms: Sequence[float]) -> list[str]:
+    for rank, (needed, room) in enumerate(zip(planner.worker_memory(plan), rooms, strict=False)):
         if needed > room:
-            shortage = _shortage(planner, f"worker {rank}", needed, room)
-            events.warn(f"{shortage}\npartition.memory_gb sets the size.")
-            return
+            return [f"{_shortage(planner, f'worker {rank}', needed, room)}\npartition.memory_gb sets the size."]
+    return []
 
 
 def check_fit(pool: HostPool, events: Events, planner: Planner, plan: Plan, gpu_memory: Mapping[int, float]) -> None:

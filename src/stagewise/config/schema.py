@@ -48,6 +48,7 @@ class ModelSpec:
     task: PretrainedTask | None = None
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     frozen_dtype: FrozenType = "stored"
+    offload: Literal["auto", "never", "always"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class EstimateSpec:
     gflops: Positive | None = None
     link_mbit: Positive | None = None
     latency_ms: Amount = 0.0
+    disk_mb: Positive | None = None
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,15 @@ import errno
 import functools
 import glob
 import re
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from stagewise.common.extras import library
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, in_bytes
 from stagewise.huggingface.library import first_line
+from stagewise.storage import weight_disk
 from stagewise.storage.peft_format import CONFIG as ADAPTER_CONFIG
 from stagewise.storage.run_directory import FINAL_WEIGHTS
 from stagewise.storage.weights import INDEX, SINGLE_FILE, weight_files
@@ -21,7 +25,12 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _NOT_COMPANIONS = (CONFIG, ADAPTER_CONFIG, "stagewise.json")
 
 
-def find_folder(name: str, revision: str | None = None, with_weights: bool = True) -> Path:
+Conversion = Callable[[int], float]  # from the bytes of a model's files to those that converting them will write
+
+
+def find_folder(
+    name: str, revision: str | None = None, with_weights: bool = True, conversion: Conversion = lambda _: 0
+) -> Path:
     """Return the model's folder. That of a model from the hub is named for its commit."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -34,7 +43,7 @@ def find_folder(name: str, revision: str | None = None, with_weights: bool = Tru
     elif path.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise StagewiseError(f"model.name={name} is not a folder. Give one that save_pretrained wrote, or OWNER/MODEL.")
     else:
-        folder = _from_hub(name, revision, with_weights)
+        folder = _from_hub(name, revision, with_weights, conversion)
     if not (folder / CONFIG).exists():
         is_adapter = any(folder.glob(ADAPTER_CONFIG)) or any(folder.glob(f"*/{ADAPTER_CONFIG}"))
         fix = "Give a model that transformers can open."
@@ -49,12 +58,14 @@ def find_folder(name: str, revision: str | None = None, with_weights: bool = Tru
     return folder.absolute()
 
 
-def _from_hub(name: str, revision: str | None, with_weights: bool) -> Path:
+def _from_hub(name: str, revision: str | None, with_weights: bool, conversion: Conversion) -> Path:
     # A commit never changes, so once its weights are here, the hub has nothing to add.
     if revision and _COMMIT.fullmatch(revision) and with_weights and (folder := _cached(name, revision, True)):
         return folder
     try:
-        return _download(name, revision, with_weights)
+        return _download(name, revision, with_weights, conversion)
+    except StagewiseError:
+        raise
     except library("huggingface_hub.errors").RevisionNotFoundError:
         raise StagewiseError(
             f"model.revision={revision}: {name} has no such branch, tag or commit. Check it on the hub, or drop it."
@@ -69,14 +80,35 @@ def _from_hub(name: str, revision: str | None, with_weights: bool) -> Path:
         ) from None
 
 
-def _download(name: str, revision: str | None, with_weights: bool) -> Path:
+def _download(name: str, revision: str | None, with_weights: bool, conversion: Conversion) -> Path:
     download = functools.partial(library("huggingface_hub").snapshot_download, name)
     folder = Path(download(revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]))
     if with_weights and not all(map(Path.exists, shards := _shards(folder))):
-        download(revision=folder.name, allow_patterns=[glob.escape(str(file.relative_to(folder))) for file in shards])
+        wanted = [glob.escape(str(file.relative_to(folder))) for file in shards]
+        _check_space(name, folder, download(revision=folder.name, allow_patterns=wanted, dry_run=True), conversion)
+        download(revision=folder.name, allow_patterns=wanted)
         if (folder / INDEX).exists() and not all(map(Path.exists, shards)):
             raise ConnectionError("an earlier download is not complete")  # offline, the hub's client gives what it has
     return folder
+
+
+def _check_space(name: str, folder: Path, files: Sequence[Any], conversion: Conversion) -> None:
+    """Refuse a download that its disk cannot hold, or after which there would be no room to convert it."""
+    missing = sum(file.file_size or 0 for file in files if file.will_download)
+    if missing > (free := shutil.disk_usage(folder).free):
+        raise StagewiseError(
+            f"model.name={name} is a download of {in_bytes(missing)}, and the disk of {folder.parents[2]} has "
+            f"{in_bytes(free)} free. Free some space, or set HF_HOME to a folder with room."
+        )
+    if converted := conversion(sum(file.file_size or 0 for file in files)):
+        target = weight_disk.folder()
+        left = sum(weight_disk.space()) - (missing if target.stat().st_dev == folder.stat().st_dev else 0)
+        if converted > left:
+            raise StagewiseError(
+                f"model.name={name} does not fit in memory, so at least {in_bytes(converted)} of it will be streamed "
+                f"from {target}. After the download of {in_bytes(missing)}, that has {in_bytes(left)} free. Free some "
+                "space, or set STAGEWISE_CACHE or HF_HOME to a folder on another disk."
+            )
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,18 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 class PretrainedSource:
     """The folder of a pretrained model: its config, its task, and its tokenizer or image processor."""
 
-    def __init__(self, spec: ModelSpec, data: Node, data_key: str, only_plans: bool = False) -> None:
-        """Open the model. With `only_plans`, no weights are fetched, and a missing tokenizer is imitated."""
+    def __init__(
+        self,
+        spec: ModelSpec,
+        data: Node,
+        data_key: str,
+        only_plans: bool = False,
+        conversion: Callable[[int, int], float] = lambda *_: 0,
+    ) -> None:
+        """Open the model. With `only_plans`, no weights are fetched, and a missing tokenizer is imitated.
+
+        `conversion` gives the disk that streaming will take, from the bytes of the model's files and of one entry.
+        """
         self.only_plans, self.notes = only_plans, list[str]()
         assert spec.name
         self.key = f"model.name={spec.name}"
@@ -51,10 +61,10 @@ class PretrainedSource:
         if getattr(self.config, "quantization_config", None):
             raise StagewiseError(f"{self.key} is quantized, and cannot be trained. Use the model's full weights.")
         self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
-        if (
-            not only_plans
-        ):  # the weights come last, so that whatever the config rules out is refused before the download
-            find_folder(spec.name, self.commit)
+        # The weights come last, so that whatever the config rules out is refused before the download.
+        if not only_plans:
+            entry_bytes = getattr(self.config.dtype, "itemsize", 4)
+            find_folder(spec.name, self.commit, conversion=lambda size: conversion(size, entry_bytes))
         reads_tokens = self.task not in ("image_classification", "audio_classification")
         if spec.new_tokens and not reads_tokens:
             raise StagewiseError(f"model.new_tokens is set, but {self.key} ({self.task}) reads no tokens. Drop it.")

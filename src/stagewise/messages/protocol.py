@@ -303,6 +303,19 @@ class StopListening(ToAgent):
     """All probes have been made."""
 
 
+class MeasureDisk(ToAgent):
+    """Look at the disk that frozen weights would be streamed from."""
+
+
+class DiskMeasured(Answer):
+    """`kept` is the size of the converted weights that are in `folder` already."""
+
+    folder: str
+    free: int
+    kept: int
+    bytes_per_second: float
+
+
 # A worker's life, in order.
 
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from stagewise.common.limits import usable_memory
 from stagewise.config.actions import Scope
 from stagewise.config.schema import Spec
 from stagewise.config.typed import convert
@@ -28,8 +29,11 @@ def open_builder(model: ResolvedModel, seed: int) -> ModelBuilder:
 
 def needs_tracing(spec: Spec, model: ResolvedModel) -> bool:
     """Tell whether the model is an existing module that must be cut into layers."""
-    # Recomputing saves nothing in a model of one layer.
-    recomputes = spec.schedule.recompute and (model.packed or model.adapter)
+    # Recomputing saves nothing in a model of one layer, and streaming could not order its work by layer.
+    room = (spec.partition.memory_gb or 0) * 1e9 or usable_memory()
+    is_large = 2 * sum(tensor.size for tensor in model.files.tensors.values()) > room
+    may_stream = model.offload == "always" or (model.offload == "auto" and is_large)
+    recomputes = (spec.schedule.recompute or may_stream) and (model.packed or model.adapter)
     return bool(
         model.module and (spec.partition.stage_count > 1 or spec.action_traits.scope is Scope.PLAN or recomputes)
     )

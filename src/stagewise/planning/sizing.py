@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from stagewise.config.schema import Spec
 from stagewise.planning.costs import LayerProfile, MatrixProfile, ModelProfile
 from stagewise.planning.plan import Plan, StagePlan
 
@@ -22,6 +23,17 @@ def held_as(profile: ModelProfile, frozen_dtype: str) -> ModelProfile:
         return dataclasses.replace(layer, matrices=matrices, state_bytes=layer.state_bytes + round(change))
 
     return dataclasses.replace(profile, layers=tuple(map(of_layer, profile.layers)))
+
+
+def converted_bytes(spec: Spec, memory: float, stored: int, entry_bytes: int) -> float:
+    """Return the least that worker 0's host, of this much memory, writes to stream a model of `stored` bytes."""
+    model, partition = spec.model, spec.partition
+    if model.offload == "never" or model.frozen_dtype not in ("int8", "nf4"):
+        return 0
+    here = partition.replica_size if spec.topology.traits.one_host else 1
+    held = stored / entry_bytes * _BYTES[model.frozen_dtype] * here / partition.replica_size
+    room = (partition.memory_gb or 0) * 1e9 * here or memory
+    return held if model.offload == "always" else max(0.0, held - room)
 
 
 def with_lora(profile: ModelProfile, rank: int) -> ModelProfile:

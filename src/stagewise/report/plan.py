@@ -2,7 +2,7 @@
 
 import textwrap
 
-from stagewise.errors import in_bytes, in_time
+from stagewise.errors import in_bytes, in_time, listing
 from stagewise.planning.costs import MachineCosts
 from stagewise.planning.plan import Plan
 from stagewise.planning.planner import Planner
@@ -29,18 +29,19 @@ def prediction(planner: Planner, forecast: Forecast) -> str:
 def describe_plan(planner: Planner, plan: Plan, machines: MachineCosts, basis: str, total_steps: int | None) -> str:
     names = [layer.name for layer in planner.profile.layers]
     traffic, count, rows = planner.traffic(plan), planner.microbatches, []
-    for stage, memory, times in zip(
-        plan.stages, planner.memory(plan), planner.stage_times(plan, machines), strict=True
-    ):
-        seconds = times.per_microbatch * count + times.update
-        sent = sum(flow.forward_bytes for flow in traffic if flow.source == stage.index) * count
+    memory, times = planner.memory(plan), planner.stage_times(plan, machines)
+    # Where each layer is a stage, a row for each would hide the workers' totals.
+    for stages in map(plan.stages_of, range(plan.replica_size)) if plan.group else ([stage] for stage in plan.stages):
+        numbers, worker = [stage.index for stage in stages], stages[0].worker
+        leaving = [flow for flow in traffic if flow.source in numbers and flow.target not in numbers]
         cells = [
-            f"{planner.profile.parameters_in(stage.layers):,}",
-            in_bytes(memory.total),
-            in_time(seconds),
-            in_bytes(sent) if sent else "-",
+            f"{planner.profile.parameters_in(layer for stage in stages for layer in stage.layers):,}",
+            in_bytes(sum(memory[number].total for number in numbers)),
+            in_time(sum(times[number].per_microbatch * count + times[number].update for number in numbers)),
+            in_bytes(sum(flow.forward_bytes for flow in leaving) * count) if leaving else "-",
         ]
-        rows.append([stage.index, stage.worker, stage.layer_range, *cells])
+        layers = listing((stage.layer_range for stage in stages), most=2)
+        rows.append([listing(numbers, most=2), worker, layers, *cells])
     forecast = planner.forecast(plan, machines)
     in_replicas = f" in each of {plan.replicas} replicas" * (plan.replicas > 1)
     process = f" (with {in_bytes(planner.process_bytes)} each for Python and its libraries)"

@@ -37,7 +37,7 @@ def no_room(path: Path, error: OSError) -> StagewiseError:
 def space() -> tuple[int, int]:
     """Delete the weights that no run has used for a month. Return the free bytes, and those of the weights left."""
     kept = 0
-    for file in folder().iterdir():
+    for file in sorted(folder().iterdir()):  # an index, which tells of the last use, comes after its weight
         with contextlib.suppress(OSError):  # another process may be deleting too
             index = file.with_suffix(".json")
             if time.time() - (index if index.exists() else file).stat().st_mtime > _UNUSED_SECONDS:

@@ -1,11 +1,13 @@
 """The datasets that worker 0 opens for an action."""
 
 import dataclasses
+import functools
 from collections import deque
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stagewise.common.limits import usable_memory
 from stagewise.config.actions import Scope
 from stagewise.config.instantiate import takes, target_of
 from stagewise.config.schema import DataSpec, Spec
@@ -17,6 +19,7 @@ from stagewise.errors import StagewiseError
 from stagewise.generation.settings import Settings, settings_for, settings_for_bytes
 from stagewise.huggingface.rope import static_length
 from stagewise.huggingface.source import PretrainedSource
+from stagewise.planning.sizing import converted_bytes
 
 
 class Datasets:
@@ -35,7 +38,8 @@ class Datasets:
         source = getattr(spec.data, self._split)
         only_plans = spec.action_traits.scope is Scope.PLAN
         key = f"data.{self._split}"
-        self.processor = PretrainedSource(spec.model, source, key, only_plans) if spec.model.name else None
+        conversion = functools.partial(converted_bytes, spec, usable_memory())
+        self.processor = PretrainedSource(spec.model, source, key, only_plans, conversion) if spec.model.name else None
         if fitted is None and self._split != "train" and spec.data.train and takes(source, key, "fitted"):
             self.fitted = getattr(self._open("train").dataset, "fitted", None)
         self.main = self._open(self._split)

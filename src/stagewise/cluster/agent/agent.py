@@ -16,7 +16,7 @@ from stagewise.net.addresses import worker_name
 from stagewise.net.channel import ping_interval
 from stagewise.net.interfaces import choose_interface
 from stagewise.net.silence import PEER_SECONDS, SilenceWatch
-from stagewise.storage import kept_code
+from stagewise.storage import kept_code, weight_disk
 
 _KILL_SECONDS = 10.0
 
@@ -96,6 +96,9 @@ class Agent:
                 return protocol.Probed(self._probes.probe(targets, watch, seconds))
             case protocol.StopListening():
                 self._probes.stop_listening()
+            case protocol.MeasureDisk():
+                folder, speed = weight_disk.folder(), weight_disk.bytes_per_second()
+                return protocol.DiskMeasured(str(folder), *weight_disk.space(), speed)
             case OwnSignal(name):
                 return protocol.Signal(name)
             case protocol.Failure():

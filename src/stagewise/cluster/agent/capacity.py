@@ -1,19 +1,14 @@
-"""The cores and memory that this host can use."""
+"""Describes this host to the coordinator."""
 
-import contextlib
 import hashlib
-import math
 import os
 import re
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
+from stagewise.common.limits import allowed_cores, allowed_cpus, usable_cores, usable_memory
 from stagewise.messages.protocol import HostInfo
 
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -22,41 +17,5 @@ def describe_this_host(threads: int | None = None) -> HostInfo:
     machine = hashlib.sha256(_BOOT_ID.read_bytes()).hexdigest()[:16] if _BOOT_ID.exists() else ""
     wanted = re.match(r"\s*([1-9]\d{0,3})\b", os.environ.get("OMP_NUM_THREADS", ""))  # it may be a list
     threads = int(wanted[1]) if wanted else threads
-    return HostInfo(socket.gethostname(), usable_cores(), usable_memory(), threads, machine, _cpus(), _allowed_cores())
-
-
-def _cpus() -> tuple[int, ...]:
-    return tuple(sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)))
-
-
-def _allowed_cores() -> int:
-    return min(len(_cpus()), psutil.cpu_count(logical=False) or len(_cpus()))
-
-
-def usable_cores() -> int:
-    """Return the number of cores that the CPU affinity and cgroups allow."""
-    limits = [_allowed_cores()]
-    for folder, is_unified in _cgroups("cpu"):
-        with contextlib.suppress(OSError, ValueError):  # it has no limit
-            names = ["cpu.max"] if is_unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
-            limits += [math.ceil(quota / period)] * (quota > 0)
-    return min(limits)
-
-
-def usable_memory() -> int:
-    """Return the bytes of memory that this host has, or fewer if a container or Slurm sets a limit."""
-    limits = [psutil.virtual_memory().total]
-    for folder, is_unified in _cgroups("memory"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int((folder / ("memory.max" if is_unified else "memory.limit_in_bytes")).read_text()))
-    return min(limits)
-
-
-def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
-    """Yield the folder of each of this process's cgroups and their ancestors, and whether it is cgroup v2."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            innermost = Path(path.lstrip("/"))
-            yield from ((_CGROUPS / controllers / group, not controllers) for group in (innermost, *innermost.parents))
+    name = socket.gethostname()
+    return HostInfo(name, usable_cores(), usable_memory(), threads, machine, allowed_cpus(), allowed_cores())

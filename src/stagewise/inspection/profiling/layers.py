@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from stagewise.common.limits import usable_memory
 from stagewise.common.tree import flatten, tensors_in
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError
@@ -42,10 +43,13 @@ def measure_layers(
 ) -> list[LayerMeasurement | None]:
     """Time each layer, or give None if it cannot be tried here. The run itself starts in fresh processes."""
     builder = open_builder(model, spec.seed)
+    room = (spec.partition.memory_gb or 0) * 1e9 or usable_memory()
     inputs_known = [
         layer
         for layer in profile.graph
         if all(name in profile.values and profile.values[name].outline is not None for name in layer.inputs)
+        # A trial holds the layer in fp32, where the run may quantize or stream it.
+        and not (model.name and profile.process_bytes + 4 * profile.parameters_in([layer.name]) > room)
     ]
     rounds: dict[Layer, list[Times]] = {layer: [] for layer in inputs_known}
     saved: dict[Layer, int] = {}

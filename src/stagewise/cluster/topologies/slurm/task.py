@@ -2,13 +2,13 @@
 
 import os
 
-from stagewise.cluster.agent.capacity import usable_cores
 from stagewise.cluster.job import Job
 from stagewise.cluster.rendezvous.base import Rendezvous, check_process_count, derived_ports
 from stagewise.cluster.rendezvous.keys import DEFAULT_KEY_FILE, KeyFile, RunDirectoryKey
 from stagewise.cluster.rendezvous.member import meet
 from stagewise.cluster.topologies.slurm.notation import expand_nodes
 from stagewise.cluster.topologies.slurm.requeueing import Requeueing
+from stagewise.common.limits import usable_cores
 from stagewise.config.resolvers import slurm_step
 from stagewise.messages.events import Events
 from stagewise.net.addresses import parse_endpoint
