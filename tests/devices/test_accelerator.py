@@ -165,6 +165,19 @@ def test_lora_and_generation(tmp_path, gpu, pattern):
 
 
 @pytest.mark.long
+def test_streamed_weights_are_read_once_and_then_come_from_the_hosts_memory(tmp_path, gpu):
+    name, chats = save_chat_model(tmp_path / "model", num_hidden_layers=8, tie_word_embeddings=False), conversations()
+    file = write_jsonl(tmp_path / "chats.jsonl", ({"messages": chat} for chat in chats))
+    overrides = [*lora_overrides(name, file), "optimizer=sgd", "optimizer.lr=0.02", "model.offload=always"]
+    config = stagewise.compose([*overrides, devices(gpu)])
+    assert_like_peft(stagewise.train(config, tmp_path / "run").run_dir, train_with_peft(config, chats))
+    stored = load_file(name / "model.safetensors")
+    multiplied = sum(weight.nbytes for key, weight in stored.items() if weight.dim() == 2 and "embed" not in key)
+    workers = read_json(tmp_path / "run", "summary.json")["workers"]
+    assert sum(worker["bytes_streamed"] for worker in workers) == multiplied
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["int8", "nf4"])
 def test_quantized_weights_are_the_same_as_on_the_cpu(tmp_path, gpu, reference, form):
     need(find_spec("bitsandbytes"), "needs bitsandbytes, which `make gpu-wheels` leaves out for its size")

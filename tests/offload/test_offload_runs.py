@@ -101,7 +101,7 @@ def test_the_plan_streams_only_what_does_not_fit(tmp_path, capfd, monkeypatch):
         run(tmp_path, "plan", *job, *overrides)
         return capfd.readouterr()
 
-    assert "streams" not in planned("partition.memory_gb=9").out
+    assert "and streams" not in planned("partition.memory_gb=9").out
     shown = planned("partition.memory_gb=2.5")
     sizes = re.findall(r"keeps ([\d.]+) ([MG])B and streams ([\d.]+) GB: .* at 500 MB/s", shown.out)
     assert [float(kept) / (1000 if unit == "M" else 1) + float(rest) for kept, unit, rest in sizes] == pytest.approx(

@@ -180,6 +180,8 @@ class Coordinator:
         fitted, notes = fit_to_memory(self._pool, planner, plan, group.gpu_memory)
         if fitted is not plan:
             group.replan(fitted)
+        if fitted.is_dealt_out and planner.spec.topology.traits.crosses_internet:
+            notes += disclose(planner.spec, fitted, planner.profile)
         for note in notes if tells else ():
             self._events.note(note)
         return fitted

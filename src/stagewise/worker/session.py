@@ -95,7 +95,8 @@ class WorkerSession:
                 sending = {CommandKind.SAMPLE: samples.send} if samples else {}
                 engine.follow({CommandKind.SAVE: checkpointer.save, **sending})
             checkpointer.wait()
-            return protocol.Done({**engine.pipeline.figures(), "bytes_fetched": tensors.bytes_fetched}, outcome)
+            read = {"bytes_fetched": tensors.bytes_fetched, "bytes_streamed": engine.frozen.streamed.window.bytes_read}
+            return protocol.Done(engine.pipeline.figures() | read, outcome)
 
     def _open_objective(self) -> Objective:
         objective = open_objective(self._spec, self._model, PackedChats if self._model.packed else Supervised)

@@ -89,7 +89,8 @@ def test_training_and_generating_send_no_token(tapped, tmp_path):
 
     prompts = write_jsonl(tmp_path / "prompts.jsonl", ({"prompt": own} for own in PROMPTS))
     asking = ["action=generate", f"from_run={tmp_path}/train", f"data.path={prompts}", "generate.max_new_tokens=6"]
-    run, found, keys = tapped("generate", *asking, "trainer.threads=1")
+    run, found, keys = tapped("generate", *asking, "trainer.threads=1", "model.offload=always")
+    assert "worker 1 keeps 0 B and streams" in run.out
     assert not found and "prompts: none\n  generated tokens: none" in run.out
     model, tokenizer = open_model(tmp_path / "model", tmp_path / "train" / "adapter")
     for prompt, line in zip(PROMPTS, generated(tmp_path / "generate"), strict=True):
