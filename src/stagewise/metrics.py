@@ -1,4 +1,4 @@
-"""The shipped metrics. Each is one of torchmetrics', set up from the first batch so that it needs no settings."""
+"""The shipped metrics. Most are torchmetrics', set up from the first batch so that they need no settings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -90,6 +90,25 @@ class Perplexity(_OfClasses):
 
     def _make(self, torchmetrics: Any, width: int) -> Any:
         return torchmetrics.text.Perplexity(ignore_index=IGNORED)
+
+
+class ExactMatch:
+    """The share of a chat model's generated answers that equal the held-out ones, but for space at their ends."""
+
+    higher_is_better = True
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def update(self, answer: str, reference: str) -> None:
+        self._right += answer.strip() == reference.strip()
+        self._count += 1
+
+    def compute(self) -> float:
+        return self._right / self._count
+
+    def reset(self) -> None:
+        self._right = self._count = 0
 
 
 class _OfNumbers(_Fitted):

@@ -94,6 +94,14 @@ def test_batch_norm_warns_once_and_gets_two_samples_a_microbatch(tmp_path, capfd
     assert capfd.readouterr().err.count("warning: BatchNorm") == 1
 
 
+def test_a_metric_that_is_nan_is_named_once(tmp_path, capfd):
+    metric = "+metrics.odd={_target_:support.recorded.Undefined}"
+    data = small_data(val=dataset("vectors", seed=1))
+    config = compose(tmp_path, metric, "partition=single", "trainer.steps=2", "trainer.eval_every=1", data=data)
+    assert "val_odd" not in stagewise.train(config, tmp_path / "run").last_evaluation
+    assert capfd.readouterr().err.count("warning: val_odd is nan, so it is left out") == 1
+
+
 def test_warmup_then_cosine_for_each_group(tmp_path):
     groups = "optimizer.groups=[{params:[head.*],lr:0.1},{params:[first.*]}]"
     stagewise.train(compose(tmp_path, "lr_scheduler=cosine", "lr_scheduler.warmup_steps=4", groups), tmp_path / "run")

@@ -142,6 +142,8 @@ def _cache_advice(planner: Planner, cache: float, excess: float) -> str:
     at_once = planner.profile.cache_shape[0]
     fitting = int(at_once * (1 - excess / cache))
     fewer = f"data.batch_size={fitting} would fit, with the same answers. Or lower" if fitting else "Lower"
+    if not planner.spec.action_traits.generates:
+        fewer = "Lower generate.samples, data.batch_size or"
     return (
         f"Of that, {in_bytes(cache)} are the cache for answering {counted(at_once, 'prompt')} at once. "
         f"{fewer} generate.max_new_tokens."

@@ -27,6 +27,7 @@ PretrainedTask = Literal[
     "causal_lm", "text_classification", "image_classification", "seq2seq_lm", "audio_classification"
 ]
 Node = dict[str, Any]  # {_target_: ..., and its arguments}
+_EXACT_MATCH = "stagewise.metrics.ExactMatch"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class GenerateSpec:
     temperature: Amount = 0.0
     top_p: Annotated[float, Bounds(0, 1, low_allowed=False)] | None = None
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    samples: Annotated[int, Bounds(0, 100)] = 3
+    samples_share: Annotated[float, Bounds(0, 1)] | None = 0.1
 
 
 @dataclass(frozen=True)
@@ -251,6 +254,11 @@ class TrainerSpec:
     share_prefixes: bool = True
     chooses_microbatches: bool = False  # the user has left `microbatches` alone. stagewise fills this in
 
+    def total_steps(self, batches_per_epoch: int | None) -> int | None:
+        """Return the run's length, unless the epochs of a stream decide it."""
+        of_epochs = self.epochs and batches_per_epoch and self.epochs * batches_per_epoch
+        return min(filter(None, (self.steps, of_epochs)), default=None)
+
     def caveat_or_refusal(self, problem: str) -> str:
         """Return a problem that no setting cures as a caveat if `allow_inexact` is set, and else refuse the run."""
         if not self.allow_inexact:
@@ -300,6 +308,16 @@ class Spec:
     def is_supervised(self) -> bool:
         """Whether `model.loss` is what the run minimises, and not an objective of the user's own."""
         return not self.objective
+
+    @property
+    def answer_metrics(self) -> dict[str, Node]:
+        """The metrics of generated answers, which worker 0 computes."""
+        return {name: node for name, node in self.metrics.items() if node and node.get("_target_") == _EXACT_MATCH}
+
+    @property
+    def output_metrics(self) -> dict[str, Node]:
+        """The metrics of the model's output, which the last stage computes."""
+        return {name: node for name, node in self.metrics.items() if node and name not in self.answer_metrics}
 
     @property
     def keeps_data_home(self) -> bool:

@@ -90,6 +90,11 @@ class Generator:
             self._cached = None
             self._passes.free_cache(self._pipeline.commands.issue(Command(CommandKind.FREE_CACHE)))
 
+    def cut_off(self, answer: Answer) -> None:
+        """End the answer that `stream` has just yielded, and free its slot."""
+        answer.finish_reason = answer.finish_reason or "length"
+        self._active = {slot: active for slot, active in self._active.items() if active is not answer}
+
     def _groups(self, at_once: int) -> list[range]:
         pipeline = self._pipeline
         is_on_cpu = all(device.type == "cpu" for device in pipeline.devices)

@@ -140,7 +140,7 @@ class ExactSettings:
             spec.trainer.microbatches > 1
             or spec.partition.stage_count > 1
             or spec.schedule.recompute
-            or any(spec.metrics.values())
+            or spec.output_metrics
             or (has_val and self.profile.loss_needs_whole_batch)
         )
         if (is_plain and not insists) or traits.scope is Scope.NETWORK or traits.generates:

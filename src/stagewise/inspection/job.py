@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from stagewise.inspection.resolving import packed_if_possible, resolve_model
 from stagewise.messages.protocol import Inspect, Inspection
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
+from stagewise.training.held_out import HeldOut
 from stagewise.training.monitor import with_monitor
 from stagewise.training.objective import open_objective
 from stagewise.training.same_data import check_same_data
@@ -59,6 +61,9 @@ def _report(
     profile = dataclasses.replace(exact.profile, process_bytes=0) if gpu else exact.profile
     notes = [*notes_on_adapter(model.adapter), *datasets.notes, *model.notes, *(model.tracing or {}).get("notes", ())]
     notes += [*exact.notes, *notes_on_speed(spec, model, profile)]
+    held_out = HeldOut(spec, model, profile.behaviour, datasets)
+    notes += held_out.check()
+    profile = dataclasses.replace(profile, cache_shape=max(profile.cache_shape, held_out.cache_shape, key=math.prod))
     caveats = [*exact.caveats, *caveats_of_config(spec)]
     return Inspection(
         spec, model, profile, total_steps, info.known, datasets.fitted, rate, notes, warnings, caveats, gpu
@@ -67,11 +72,10 @@ def _report(
 
 def _with_open_values(spec: Spec, info: DataInfo, batches_per_epoch: int | None) -> tuple[Spec, int | None]:
     """Fill in what the config leaves to the data, and return the run's number of steps too. A stream may have none."""
-    steps, epochs = spec.trainer.steps, spec.trainer.epochs
-    steps = steps if steps or epochs else DEFAULT_STEPS
-    total_steps = min(filter(None, (steps, epochs and batches_per_epoch and epochs * batches_per_epoch)), default=None)
+    steps = spec.trainer.steps if spec.trainer.steps or spec.trainer.epochs else DEFAULT_STEPS
     microbatches = max(spec.trainer.microbatches, spec.partition.replicas)
     spec = dataclasses.replace(spec, trainer=dataclasses.replace(spec.trainer, steps=steps, microbatches=microbatches))
+    total_steps = spec.trainer.total_steps(batches_per_epoch)
     return fill_from_data(spec, functools.partial(_look_up, spec, info, total_steps)), total_steps
 
 

@@ -42,6 +42,7 @@ class Command:
     instructions: Any = None  # what to do with the output where there is no loss; only last stages get it
     # `CommandQueue.issue` fills in the rest.
     label: str = ""  # starts the key of each message that the command leads to
+    is_evaluating: bool = False  # it is part of an evaluation, which an error only abandons
     sizes: list[int] = field(default_factory=list)  # of the micro-batches
     held: int = 0  # as in `Microbatches`
     inputs: list[Any] = field(default_factory=list)  # only for first stages: their replica's micro-batches
@@ -58,11 +59,12 @@ class CommandQueue:
     def __init__(self, plan: Plan, exchange: Exchange, caveat: Callable[[str], None]) -> None:
         self._plan, self._exchange = plan, exchange
         self._caveat, self._number = caveat, 0
+        self.is_evaluating = False
 
     def issue(self, command: Command, pieces: Microbatches | None = None) -> Command:
         """On worker 0, send each worker its command with its share of the batch, and return worker 0's own."""
         self._number += 1
-        plan = self._plan
+        plan, command = self._plan, dataclasses.replace(command, is_evaluating=self.is_evaluating)
         fields: list[dict[str, Any]] = [{"label": str(self._number), "instructions": None} for _ in range(plan.workers)]
         if pieces:
             sizes, inputs = pieces.sizes, pieces.inputs

@@ -19,13 +19,13 @@ _KEPT_ACTIVATIONS = 0.25  # of a worker's memory; estimates are too rough to fil
 
 
 def needs_offload(planner: Planner, plan: Plan, rooms: Sequence[float]) -> bool:
-    """Return whether to stream. A cache for generating is left out, since fewer prompts at once are the better cure."""
+    """Return whether to stream. The cache of action=generate is left out, since fewer prompts at once cure that."""
     wanted = planner.spec.model.offload
     if wanted == "never" or not any(_streamable(layer, plan) for layer in planner.profile.layers):
         return False
     needs = planner.worker_memory(plan)
     for stage, memory in zip(plan.stages, planner.memory(plan), strict=True):
-        needs[stage.worker] -= memory.cache
+        needs[stage.worker] -= memory.cache if planner.spec.action_traits.generates else 0
     return wanted == "always" or any(needed > room for needed, room in zip(needs, rooms, strict=True))
 
 

@@ -25,7 +25,9 @@ _REACH = (-4, -2, -1, 1, 2, 4)
 class StageMemory:
     state: float  # parameters, buffers, gradients and optimizer state
     activations: float
-    cache: float = 0.0  # generation's keys and values, once every answer under way has its full length
+    cache: float = (
+        0.0  # generation's keys and values at their full length, less the room that training has free meanwhile
+    )
 
     @property
     def total(self) -> float:
@@ -238,7 +240,9 @@ class Planner:
             running = 0 if keeps_all else largest * profile.longest_ratio
             passing.append(running + max(layer.passing_bytes for layer in layers))
             state -= _not_held(layers, set(plan.streaming_of(stage.worker).weights))
-            memory.append(StageMemory(state, activations * profile.longest_ratio, sum(map(self._cache_bytes, layers))))
+            activations *= profile.longest_ratio
+            cache = max(0.0, sum(map(self._cache_bytes, layers)) - activations)  # they are never held together
+            memory.append(StageMemory(state, activations, cache))
         for worker in range(plan.replica_size):
             # A worker runs one stage at a time, and all of them stream through one window.
             index = max((stage.index for stage in plan.stages_of(worker)), key=passing.__getitem__)

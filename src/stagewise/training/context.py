@@ -1,5 +1,6 @@
 """What an action is given to work with."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from stagewise.training.callbacks import CallbackList
 from stagewise.training.checkpoint.checkpointer import Checkpointer
 from stagewise.training.datasets import Datasets
 from stagewise.training.engine import Engine
+from stagewise.training.held_out import HeldOut
 from stagewise.training.objective import Objective
 from stagewise.training.weight_samples import WorkerSamples
 
@@ -27,3 +29,7 @@ class ActionContext:
     run_dir: Path
     samples: WorkerSamples | None  # for action=verify
     order: RunAction  # the coordinator's message that started the action
+
+    @functools.cached_property
+    def held_out(self) -> HeldOut:
+        return HeldOut(self.engine.spec, self.engine.model, self.engine.plan.behaviour, self.datasets)

@@ -33,7 +33,7 @@ from stagewise.training.datasets import Datasets
 from stagewise.training.measuring import MetricSet
 from stagewise.training.objective import Objective
 from stagewise.training.optim.update import Update
-from stagewise.training.stopping import dropping_unread_step, following_evaluation
+from stagewise.training.stopping import dropping_unread_step, following_evaluation, leading_evaluation
 from stagewise.transport.staging import all_to_device
 
 _BATCHES_AHEAD = 2
@@ -62,9 +62,9 @@ class Engine:
         self.frozen = FrozenWeights(builder, tensors, fingerprints, changing, trains, plan.streaming_of(self.rank))
         is_last = self.rank in plan.counterparts(plan.loss_worker)
         self._loss = objective.make_loss(builder, devices[-1]) if is_last else None
-        self._has_metrics = any(spec.metrics.values()) and spec.action_traits.needs_targets
+        self._has_metrics = bool(spec.output_metrics) and spec.action_traits.needs_targets
         measures = self._has_metrics and self.rank == plan.loss_worker
-        self._metrics = MetricSet(spec.metrics if measures else {}, devices[-1])
+        self._metrics = MetricSet(spec.output_metrics if measures else {}, devices[-1])
         self.shard = self._build_layers(builder, devices, tensors)
         self.pipeline = Pipeline(spec, plan, self.shard, devices, exchange, self.caveat, objective.has_dropout)
         self.commands = self.pipeline.commands
@@ -126,8 +126,7 @@ class Engine:
             **others,
         }
         while (command := self.commands.take()).kind != CommandKind.FINISH:
-            is_harmless = command.kind in (CommandKind.EVALUATE, CommandKind.MEASURE)
-            with following_evaluation(self.exchange.link) if is_harmless else self._watching_streams():
+            with following_evaluation(self.exchange.link) if command.is_evaluating else self._watching_streams():
                 handlers[command.kind](command)
 
     def _watching_streams(self) -> contextlib.AbstractContextManager[None]:
@@ -206,6 +205,16 @@ class Engine:
             self.update.train(False)
 
     # Evaluating and predicting.
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Wrap commands that change no weights, so that an error on any worker still lets all of them save."""
+        self.commands.is_evaluating = True
+        try:
+            with leading_evaluation(self.exchange.link):
+                yield
+        finally:
+            self.commands.is_evaluating = False
 
     def infer_all(self, kind: CommandKind, loader: Loader) -> Iterator[tuple[Command, list[Any]]]:
         """Yield each batch's results in order, one from each replica. A few batches are under way at a time."""

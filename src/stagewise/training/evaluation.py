@@ -10,24 +10,27 @@ from stagewise.pipeline.commands import CommandKind
 from stagewise.pipeline.pipeline import add_up
 from stagewise.storage.result import SCORED
 from stagewise.training.context import ActionContext
-from stagewise.training.stopping import between_steps, leading_evaluation
+from stagewise.training.exact_match import score_answers
+from stagewise.training.measuring import finite_only
+from stagewise.training.stopping import between_steps
 from stagewise.training.tally import Tally
 
 
 def evaluate(context: ActionContext, loader: Loader, step: int) -> dict[str, Any]:
     """Score the whole set as if it were one batch, and tell the callbacks and the coordinator."""
     tally = Tally(context, loader)
-    with leading_evaluation(context.engine.exchange.link):
+    with context.engine.evaluating():
         loader = loader.watched(tally.add)
         found = context.engine.objective.evaluate(loader) or _scores(context, loader)
-    scores = {f"val_{name}": value for name, value in found.items() if name == "loss" or math.isfinite(value)}
+        found |= score_answers(context)
+    scores = {f"val_{name}": value for name, value in found.items()}
     if not math.isfinite(scores["val_loss"]):
         raise Stopped(
             f"the validation loss is {scores['val_loss']} at step {step}. "
             f"Look for NaN in {loader.key}, and check that not all of its targets are ignored."
         )
     with between_steps():
-        record = context.callbacks.evaluation({"step": step, **scores})
+        record = context.callbacks.evaluation({"step": step, **finite_only(scores, context.control)})
     record |= {SCORED: tally.record(step)}
     context.control.send(Evaluated(record))
     return record

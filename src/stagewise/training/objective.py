@@ -4,7 +4,7 @@ Each worker has an instance of its own. Whatever must get from worker 0 to the l
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stagewise.config.instantiate import instantiate
 from stagewise.config.schema import Spec
+from stagewise.data.chats.conversation import Prompt
 from stagewise.data.loader import Batch, Loader
 from stagewise.data.microbatches import Microbatches
 from stagewise.data.tree_packing import Sequences, unpadded
@@ -67,6 +68,12 @@ class Objective:
     def evaluate(self, loader: Loader) -> dict[str, float] | None:
         """Return "loss" and further scores of a whole dataset, or None to score its batches as in training."""
         return None
+
+    def score_samples(
+        self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]]
+    ) -> list[dict[str, float]]:
+        """Return the numbers to show beside each answer to a held-out prompt, as its reward."""
+        return [{} for _ in prompts]
 
     def divide(self, batch: Batch) -> Microbatches:
         return batch.divide(self.spec.trainer.microbatches, self.plan.smallest_microbatch)

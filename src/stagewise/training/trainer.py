@@ -16,6 +16,7 @@ from stagewise.training.context import ActionContext
 from stagewise.training.evaluation import evaluate
 from stagewise.training.measuring import finite_only
 from stagewise.training.monitor import Monitor
+from stagewise.training.samples import Samples
 from stagewise.training.stopping import between_steps
 
 
@@ -27,6 +28,7 @@ class Trainer:
         self._settings, self._timeline = self._engine.spec.trainer, self._engine.exchange.timeline
         self._batches = BatchStream(context.datasets.main, self._settings.epochs, state.epoch, state.offset)
         self._step, self._loss, self._monitor = state.step, state.loss, Monitor(self._engine.spec, state)
+        self._samples = Samples(context, self._settings.total_steps(context.datasets.main.batches_per_epoch))
         self._saved: tuple[int, float | None] | None = None
         self._data_error: Exception | None = None  # raised while reading ahead, and kept for later
         trained_bytes = sum(parameter.nbytes for parameter in self._engine.shard.trainable.values())
@@ -57,6 +59,8 @@ class Trainer:
         return True
 
     def _loop(self) -> None:
+        if not self._step:
+            self._samples.take(0)
         self._evaluate_if_due()  # a stop may have cut the checkpoint's own evaluation short
         while not self._is_finished():
             began, position = time.perf_counter(), (self._batches.epoch, self._batches.offset)
@@ -71,7 +75,8 @@ class Trainer:
             if self._checkpoint_is_due(is_best):
                 self._save(last=False)
         if not self._monitor.evaluation:
-            self._evaluate()
+            self._evaluate(is_last=True)
+        self._samples.finish(self._step)
 
     def _is_finished(self) -> bool:
         steps = self._settings.steps
@@ -139,9 +144,10 @@ class Trainer:
             self._engine.observe(score)
         return is_best
 
-    def _evaluate(self) -> bool:
+    def _evaluate(self, is_last: bool = False) -> bool:
         if not (loader := self._context.datasets.val):
             return False
+        self._samples.take(self._step, is_last)  # first, so that a checkpoint with an evaluation has its samples too
         record = evaluate(self._context, loader, self._step)
         with between_steps():
             return self._monitor.observe(record)

@@ -56,7 +56,7 @@ def probe(
     """Probe the model and the loss. Run this in a process of its own, since it spoils the layers' weights and state."""
     has_replicas, needs_targets = spec.partition.replicas > 1, spec.action_traits.needs_targets
     settings = _Settings(spec.seed, spec.trainer.microbatches, has_replicas, needs_targets, spec.is_supervised)
-    return _probe(model, settings, spec.metrics, batch, layers, trains, evaluates)
+    return _probe(model, settings, spec.output_metrics, batch, layers, trains, evaluates)
 
 
 @remembered
