@@ -1,5 +1,6 @@
 """The local commands and examples of the README and the docs run as written, and the reference is whole."""
 
+import io
 import json
 import os
 import re
@@ -82,8 +83,9 @@ def run_train_py(monkeypatch, words):
     need(FASHION_MNIST not in line or os.path.isdir(FASHION_MNIST), "needs Debian's dataset-fashion-mnist")
     if "experiment=chat" in words:
         words = [*words, "data.batch_size=2", "data.val=null", "trainer.eval_every=null"]
-    if "action=generate" in words and "max_new_tokens" not in line:  # after two steps, a model may not know to stop
-        words = [*words, "generate.max_new_tokens=8"]
+    if {"action=generate", "action=chat"} & set(words) and "max_new_tokens" not in line:
+        words = [*words, "generate.max_new_tokens=8"]  # after two steps, a model may not know to stop
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello!\n"))
     if hub_name := re.search(r"model\.name=(\S+)", line):
         downloaded(hub_name[1])
     if f"model.name={SMOLLM2}" in words:  # experiment=chat runs the whole of it

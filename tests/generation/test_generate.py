@@ -126,3 +126,29 @@ def test_an_objective_generates_with_the_weights_of_the_moment(tmp_path):
         expected = [model.generate(torch.tensor([own]), max_new_tokens=6)[0, len(own) :] for own in TOKEN_PROMPTS]
         assert answers == [tokens.tolist() for tokens in expected]
     assert first != last
+
+
+def test_a_system_prompt_a_stop_text_references_and_longrope(tmp_path):
+    """Some prompts share the cache, some pass longrope's length while they are answered, and some begin beyond it."""
+    rope = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [3.0, 9.0], "factor": 4.0}
+    lengths = {"rope_parameters": rope | {"original_max_position_embeddings": 12}, "head_dim": 4}
+    name = save_chat_model(tmp_path / "model", tie_word_embeddings=False, **lengths)
+    (model, tokenizer), texts = open_model(name), []
+    for prompt in PROMPTS:
+        chat = [{"role": "system", "content": "w1 w2 w3"}, {"role": "user", "content": prompt}]
+        given = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        answer = model.generate(**given, max_new_tokens=9, use_cache=False)[0, given["input_ids"].shape[1] :]
+        texts.append((tokenizer.decode(answer, skip_special_tokens=True), "stop" if answer[-1] == 2 else "length"))
+    stop = " ".join(max(texts, key=lambda own: len(own[0]))[0].split()[3:5])
+    file = write_jsonl(tmp_path / "chats.jsonl", ({"prompt": own, "completion": "w7"} for own in PROMPTS))
+    asking = [f"data.path={file}", "data.batch_size=3", "generate.system=w1 w2 w3", f"generate.stop=['{stop}']"]
+    assert generate(tmp_path / "run", "model=huggingface", f"model.name={name}", *asking) == [
+        {
+            "prompt": prompt,
+            "text": text.partition(stop)[0],
+            "reference": "w7",
+            "finish_reason": "stop" if stop in text else reason,
+        }
+        for prompt, (text, reason) in zip(PROMPTS, texts, strict=True)
+    ]
+    assert any(stop not in text and reason == "length" for text, reason in texts)

@@ -4,6 +4,8 @@ import contextlib
 import os
 
 from stagewise.cluster.attempt import Attempt
+from stagewise.cluster.conversation import Conversation
+from stagewise.cluster.early_start import start_early
 from stagewise.cluster.going_on import GoingOn
 from stagewise.cluster.hosts import HostLost, HostPool, Interrupted
 from stagewise.cluster.job import Job
@@ -58,6 +60,7 @@ class Coordinator:
         self._job, self._topology, self._events = job, topology, events
         self._spec, self._action = job.spec, job.spec.action_traits
         self._pool = HostPool(job.spec, events)
+        self._conversation = Conversation(self._pool, events)
         self._folder = CheckpointFolder(job.run_dir / CHECKPOINTS)
         self._restarts = Restarts(job.spec.trainer.max_restarts, job.restarts)
         self._result = RunResult(job.run_dir, "failed", resumed_from=job.spec.trainer.resume)
@@ -112,6 +115,11 @@ class Coordinator:
             self._takeover.confirm()
             self._events.emit(RunAccepted())
 
+    def _on_ready(self, group: WorkerGroup) -> None:
+        self._accept()
+        if self._action.converses:
+            self._conversation.hold(group)
+
     def _leave_directory(self) -> None:
         # A launcher's next try counts as continuing, and would take the earlier run's checkpoints for its own.
         is_requeued = in_batch_job() and self._result.status == "interrupted"
@@ -165,7 +173,7 @@ class Coordinator:
             check_fit(self._pool, self._events, planner, plan, group.gpu_memory)
         self._recutter.confirm(planner, plan, group.gpu_memory)
         self._begin(attempt, source, inspection, is_first)
-        outcome = attempt.run(group, self._accept)
+        outcome = attempt.run(group, lambda: self._on_ready(group))
         if other and not (outcome.error or outcome.stopped):
             outcome = self._run_for_comparison(*other, source)
         self._record(outcome, attempt, inspection)
@@ -243,18 +251,21 @@ class Coordinator:
         self._is_restart, self._current = True, None
 
     def _inspect(self, source: ResumeSource) -> protocol.Inspection:
-        """Start worker 0 alone, and return what it finds out about the data and the model."""
+        """Start worker 0, and return what it finds out about the data and the model."""
         spec, trained = with_stored_base(self._spec, source.start, bool(source.checkpoint)), source.description
         if source.checkpoint and trained["seed"] != spec.seed:
             spec = with_seed(spec, trained["seed"])
             self._events.note(f"Using the checkpoint's seed={spec.seed}.")
         self._events.emit(protocol.Phase("Starting worker 0"))
-        self._pool.spawn(0)
+        neighbours = start_early(self._pool, spec, source.start)
         facts = trained.get("facts", {}) | self._going_on.facts
         self._pool.send(protocol.Inspect(0, spec, facts, trained.get("fitted"), source.start))
         doing = "opening the data and checking the model"
         inspection = await_answers(self._pool, protocol.Inspection, [0], spec.timeouts.step, doing)[0]
         if inspection.spec.partition.workers == 1 < spec.partition.workers:  # the model is left uncut
+            self._pool.let_exit(neighbours, spec.timeouts.shutdown)
+            if self._pool.stop_signal:
+                raise Interrupted
             self._pool.reassign({self._pool.host_of(0): (0,)}, 1)
         return inspection
 

@@ -121,7 +121,7 @@ def _deciding_keys(typed: Spec, inspection: Inspection) -> dict[str, Any]:
         "trainer.precision": typed.trainer.precision,
     }
     if typed.action_traits.generates:
-        keys["generate"] = {key: value for key, value in plain["generate"].items() if key != "prompt" and value}
+        keys["generate"] = {key: value for key, value in plain["generate"].items() if key != "prompt"}
     elif (node := plain["data"][typed.main_split])["_target_"].startswith("stagewise."):
         keys["data"] = {key: value for key, value in node.items() if key not in ("path", "val_path")}
     return json.loads(json.dumps(dict(flat_keys(keys))))

@@ -23,6 +23,7 @@ class ActionTraits:
     plans_for_training: bool = False  # its plan counts gradients and the optimizer's state
     verifies: bool = False  # it takes a few steps with no randomness, to compare them
     generates: bool = False  # its data is prompts, and the model continues them
+    converses: bool = False  # the prompts come from standard input, one turn at a time
     writes_outputs: bool = False  # one for each sample, in order, so that it can go on after the last that it wrote
     scores: bool = False  # its result is one evaluation
 
@@ -39,6 +40,9 @@ ACTIONS = {
     ),
     "generate": ActionTraits(
         Scope.MODEL, splits=(), needs_targets=False, needs_trained_model=True, generates=True, writes_outputs=True
+    ),
+    "chat": ActionTraits(
+        Scope.MODEL, splits=(), needs_targets=False, needs_trained_model=True, generates=True, converses=True
     ),
     "verify": ActionTraits(Scope.MODEL, plans_for_training=True, verifies=True),
     "plan": ActionTraits(Scope.PLAN, plans_for_training=True),

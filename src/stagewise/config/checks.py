@@ -232,7 +232,13 @@ def _check_generate(spec: Spec) -> None:
         raise StagewiseError("generate.prompt is empty. Give it some text.")
     if "" in spec.generate.stop:
         raise StagewiseError("generate.stop has an empty text, before which every answer would end. Drop that.")
-    if spec.generate.prompt is None and not (spec.data.predict or {}).get("path"):
+    if spec.action_traits.converses:
+        if spec.generate.prompt is not None:
+            raise StagewiseError(
+                f"action={spec.action} reads its prompts from standard input. Drop generate.prompt, or use "
+                "action=generate."
+            )
+    elif spec.generate.prompt is None and not (spec.data.predict or {}).get("path"):
         raise StagewiseError(
             f"action={spec.action} needs a prompt. Add 'generate.prompt=\"YOUR TEXT\"', or name a file of prompts "
             "with data.path=FILE."

@@ -108,6 +108,8 @@ def _why_idle_in_data(key: str, spec: Spec, written: dict[str, Any], inheritance
     traits, (_, name, *inner) = spec.action_traits, key.split(".")
     if traits.generates and _is_under(key, _OF_THE_TEMPLATE):
         return None
+    if traits.converses:
+        return f"action={spec.action} reads its prompts from standard input. Drop it, or use action=generate."
     if traits.generates and not _is_under(key, _FOR_PROMPTS):
         return f"action={spec.action} reads only the prompts in data.path. Drop it."
     if traits.generates:

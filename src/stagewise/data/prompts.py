@@ -59,7 +59,10 @@ class Prompts(IterableDataset[Any]):
             learned = own_fitted(fitted, "chat")
             self.template, self._changes = chosen_template(processor.template, template, template_kwargs, learned)
             self._columns.template_reads = self.template.reads
-        self.has_template = bool(processor and processor.task == "causal_lm" and (template or self._speaks_in_turns()))
+        is_causal, is_conversation = processor and processor.task == "causal_lm", prompt is None and not path
+        if is_conversation and not is_causal:
+            raise StagewiseError("A conversation needs a causal language model from transformers. Use action=generate.")
+        self.has_template = bool(is_causal and (template or is_conversation or self._speaks_in_turns()))
         self._uses_template = self.has_template
         lengths = [len(prompt.tokens) for prompt in self.all()]  # so that a bad row is refused before any work
         self.count, self.longest = len(lengths), max(lengths, default=0)
@@ -100,7 +103,10 @@ class Prompts(IterableDataset[Any]):
         """Return the prompt for the next answer in a conversation."""
         chat = understand({"messages": list(messages)}, Columns())
         assert isinstance(chat, Chat)
-        return self._as_prompt(chat)
+        prompt = self._as_prompt(chat)
+        if token_range := self._processor.token_range:
+            token_range.check(max(prompt.tokens))
+        return prompt
 
     def _chats(self) -> Iterator[tuple[str, Chat, str | None]]:
         """Yield each row's place and its chat, and its answer if that is not in the chat."""

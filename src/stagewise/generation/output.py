@@ -23,7 +23,7 @@ class TextStream:
 
 def line_of(answer: Answer, settings: Settings, **further: Any) -> str:
     line = {"prompt": answer.prompt.given, "text": settings.text(answer.tokens)}
-    if (reference := getattr(answer.prompt, "reference", None)) is not None:
-        line["reference"] = reference
+    if answer.prompt.reference is not None:
+        line["reference"] = answer.prompt.reference
     line |= {"finish_reason": answer.finish_reason, **further}
     return json.dumps(line, ensure_ascii=False, default=str) + "\n"

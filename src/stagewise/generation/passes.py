@@ -31,6 +31,7 @@ class GenerationPasses:
         self.pipeline, self.builder, self._leave_training = pipeline, builder, leave_training
         self._head = Head(builder.model) if builder.resolved.packed else None
         self._cache, self._samplers = KVCache(), dict[int, Sampler]()
+        self._compiles = pipeline.spec.trainer.compile and pipeline.spec.action_traits.generates
         self._threads = None if pipeline.spec.trainer.threads else ThreadGovernor()
 
     def free_cache(self, _: Command) -> None:
@@ -60,7 +61,15 @@ class GenerationPasses:
         is_inference = spec.action_traits.generates and self._head is not None and not spec.trainer.compile
         exchange, uses_kernel = self.pipeline.exchange, self._uses_kernel
         began = time.perf_counter() - exchange.seconds_waited
-        with torch.inference_mode() if is_inference else torch.no_grad(), self._cache.in_use(), decoding(uses_kernel):
+        with (
+            torch.inference_mode() if is_inference else torch.no_grad(),
+            # Compiling every layer again for these shapes would cost a training run more than it saves.
+            torch.compiler.set_stance("force_eager")
+            if spec.trainer.compile and not self._compiles
+            else contextlib.nullcontext(),
+            self._cache.in_use(),
+            decoding(uses_kernel),
+        ):
             yield
         if self._threads:
             self._threads.adapt(time.perf_counter() - exchange.seconds_waited - began)
@@ -70,7 +79,7 @@ class GenerationPasses:
         """Decide at the first pass, when the weights are there."""
         trainer, shard = self.pipeline.spec.trainer, self.pipeline.shard
         is_large = any(weight.is_cpu and weight.numel() >= _LARGE for weight in shard.parameters.values())
-        if not (self._head and is_large) or trainer.kernels == "default" or trainer.compile:
+        if not (self._head and is_large) or trainer.kernels == "default" or self._compiles:
             return False
         with torch.no_grad(), decoding():
             for built in shard.layers.values() if is_decoding() else ():

@@ -15,7 +15,7 @@ from stagewise.errors import StagewiseError, suggest
 from stagewise.huggingface.library import first_line, listed
 from stagewise.huggingface.source import PretrainedSource
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "interrupted"]
 
 # Each field of transformers' GenerationConfig is in one of these groups. A field that is in none is refused.
 FOR_LOGITS = (

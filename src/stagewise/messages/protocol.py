@@ -459,6 +459,20 @@ class Stop(ToWorker):
     """Finish the step, save, and end the action."""
 
 
+class Turn(ToWorker):
+    """Answer this conversation of action=chat. One with no messages ends the action."""
+
+    number: int
+    messages: list[dict[str, str]]
+
+
+class Answered(Answer):
+    """Worker 0 is ready for the next turn. It has answered the last one, or gives the reason why it could not."""
+
+    text: str = ""
+    refusal: str | None = None
+
+
 class Where(ToWorker):
     """Say what you are doing. The coordinator asks this of a worker that is late."""
 

@@ -116,7 +116,7 @@ class Datasets:
             return
         for loader in filter(None, (self.main, self.val)):
             if isinstance(loader.dataset, Prompts):
-                token_range.check(max(max(prompt.tokens) for prompt in loader.dataset.all()))
+                token_range.check(max((max(prompt.tokens) for prompt in loader.dataset.all()), default=0))
             elif isinstance(largest := getattr(loader.dataset, "largest_token", None), int):
                 token_range.check(largest)
             elif not isinstance(loader.dataset, IterableDataset):  # a stream may never end
@@ -135,9 +135,12 @@ def _prompts_as_data(spec: Spec) -> DataSpec:
     prompts = {
         "_target_": f"{Prompts.__module__}.{Prompts.__name__}",
         "prompt": spec.generate.prompt,
+        "system": spec.generate.system,
         **{
             key: given.get(key)
             for key in ("path", "encoding", "columns", "ignore_columns", "template", "template_kwargs")
         },
     }
+    if spec.action_traits.converses:
+        prompts["path"] = None
     return DataSpec(None, None, prompts, batch_size=3, shuffle=False, num_workers=0, collate=None)

@@ -63,11 +63,10 @@ def _generation_workload(spec: Spec, datasets: Datasets) -> Workload:
     """Return the load of generation. Time follows from a decode step, and memory from the longest prefill."""
     assert datasets.processor
     prompts = datasets.main.dataset
-    at_once = min(prompts.count, spec.data.batch_size)
-    positions = min(
-        prompts.longest + (spec.generate.max_new_tokens or DEFAULT_NEW_TOKENS), datasets.processor.positions
-    )
-    read_at_once = min(PROMPT_TOKENS + prompts.longest, at_once * prompts.longest)
+    at_once = min(prompts.count or 1, spec.data.batch_size)  # a conversation has no prompts yet
+    longest = prompts.longest or PROMPT_TOKENS
+    positions = min(longest + (spec.generate.max_new_tokens or DEFAULT_NEW_TOKENS), datasets.processor.positions)
+    read_at_once = min(PROMPT_TOKENS + longest, at_once * longest)
     typical = packed_input([torch.zeros(1, dtype=torch.long)] * _DECODED)
     return Workload(typical, max(1.0, read_at_once / _DECODED), None, (at_once, cache_room(positions)))
 

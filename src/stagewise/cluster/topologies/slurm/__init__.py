@@ -6,6 +6,7 @@ from stagewise.cluster.agent.zygote import ZYGOTE
 from stagewise.cluster.job import Job
 from stagewise.cluster.topologies.slurm import allocation, submission, task
 from stagewise.config.resolvers import slurm_step
+from stagewise.errors import StagewiseError
 from stagewise.messages.events import Events
 from stagewise.storage.result import RunResult
 
@@ -18,4 +19,9 @@ def run(job: Job, events: Events) -> RunResult:
     ZYGOTE.stop_if_unused()  # only the tasks have workers
     if "SLURM_JOB_ID" in os.environ:
         return allocation.run(job, events)
+    if job.spec.action_traits.converses:
+        raise StagewiseError(
+            f"action={job.spec.action} reads what you type, which a batch job cannot. Get nodes with "
+            f"`salloc --ntasks={job.spec.partition.workers}`, and run the same command there."
+        )
     return submission.run(job, events)

@@ -79,7 +79,7 @@ def _srun_command(job: Job, work: list[str]) -> list[str]:
     topology, timeouts, environment = job.spec.topology, job.spec.timeouts, os.environ
     workers = job.spec.partition.workers
     flags = [
-        "--input=none",
+        _input_flag(job),
         "--export=ALL",
         "--kill-on-bad-exit=0",  # the tasks end by themselves, once worker 0 has said why
         f"--wait={math.ceil(timeouts.heartbeat + timeouts.shutdown)}",
@@ -101,6 +101,13 @@ def _srun_command(job: Job, work: list[str]) -> list[str]:
     return ["srun", *flags, *(word for flag in split_flags(topology.srun_flags, "srun") for word in flag), *work]
 
 
+def _input_flag(job: Job) -> str:
+    """Give a conversation's input to worker 0's task, and with it the terminal for line editing and Ctrl-C."""
+    if not job.spec.action_traits.converses:
+        return "--input=none"
+    return "--pty" if os.isatty(0) else "--input=0"
+
+
 def _run_step(job: Job, command: list[str], restarts: int) -> tuple[int, list[str]]:
     signals: list[str] = []
     prctl = ctypes.CDLL(None).prctl
@@ -108,7 +115,7 @@ def _run_step(job: Job, command: list[str], restarts: int) -> tuple[int, list[st
         step = subprocess.Popen(
             command,
             env={**os.environ, RESTARTS_VARIABLE: str(restarts)},
-            stdin=subprocess.DEVNULL,
+            stdin=None if job.spec.action_traits.converses else subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
