@@ -21,6 +21,7 @@ FILES = {
     "helper.py": "def act(x):\n    return x.tanh()\n",
 }
 MODEL = small_model(act={"_target_": "mine.Act"})
+SHORT_WAITS = ["timeouts.heartbeat=6", "timeouts.shutdown=10"]  # a killed launcher is known by its silence
 
 
 def edit(folder):
@@ -58,7 +59,7 @@ def test_a_restart_after_an_edit_trains_the_same_model(start, tmp_path, referenc
 @pytest.mark.long
 def test_the_code_outlives_the_processes_that_torchrun_starts_again(start, tmp_path, reference):
     torchrun = [BIN / "python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
-    run = held_run(start, tmp_path, *torchrun, TRAIN[1], overrides=["topology=torchrun"])
+    run = held_run(start, tmp_path, *torchrun, TRAIN[1], overrides=["topology=torchrun", *SHORT_WAITS])
     edit(tmp_path)
     next(own for own in run.family() if own.ppid() == run.process.pid).kill()
     wait_until(lambda: "Starting from step 6" in run.out or run.process.poll() is not None)
@@ -70,7 +71,7 @@ def test_the_code_outlives_the_processes_that_torchrun_starts_again(start, tmp_p
 @pytest.mark.long
 def test_the_code_outlives_the_tasks_that_slurm_starts_again(start, tmp_path, reference):
     with raised("slurm") as cluster:
-        run = held_run(start, tmp_path, *cluster.on("login", *TRAIN), overrides=["topology=slurm"])
+        run = held_run(start, tmp_path, *cluster.on("login", *TRAIN), overrides=["topology=slurm", *SHORT_WAITS])
         edit(tmp_path)
         tasks = [own for own in cluster.processes("slurm_task") if own.environ().get("SLURM_STEP_ID")]
         next(task for task in tasks if task.environ()["SLURM_PROCID"] == "0").kill()

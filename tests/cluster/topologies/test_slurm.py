@@ -59,6 +59,12 @@ def the_run(directory):
     return run
 
 
+def await_completion(cluster):
+    """`sbatch --wait` would look only after 2, 10 and 42 seconds."""
+    wait_until(lambda: not cluster.shell("login", "squeue --noheader"), 180)
+    assert cluster.shell("login", "squeue --noheader --states=all --sort=i --format=%T").split()[-1] == "COMPLETED"
+
+
 def hosts(run):
     return [worker["host"] for worker in read_json(run, "workers.json")]
 
@@ -79,7 +85,7 @@ def test_from_the_login_node_resuming_a_local_run(login, tmp_path, reference):
 @pytest.mark.parametrize(
     ("launcher", "overrides", "expected"),
     [
-        ("sbatch --wait -N2 -c2 --wrap", ["trainer.threads=null"], NODES[:2]),
+        ("sbatch -N2 -c2 --wrap", ["trainer.threads=null"], NODES[:2]),
         ("salloc -N4 sh -c", ["backend.ports=53550-53559", "topology.key_file=key"], NODES[:2]),
         ("srun -N2 -n3 sh -c", ["partition.stages=3", "backend=gloo"], ["C1-01", "C1-01", "C1-02"]),
         ("srun -n2 -m arbitrary -w C2-02,C1-02 sh -c", [], ["C2-02", "C1-02"]),
@@ -88,8 +94,9 @@ def test_from_the_login_node_resuming_a_local_run(login, tmp_path, reference):
     ],
     ids=["sbatch", "salloc", "uneven srun", "rank 0 elsewhere", "some nodes", "heterogeneous"],
 )
-def test_every_way_in(login, tmp_path, reference, launcher, overrides, expected):
+def test_every_way_in(login, cluster, tmp_path, reference, launcher, overrides, expected):
     login(*launcher.split(), shlex.join(train(tmp_path, *overrides))).finish()
+    await_completion(cluster)
     run = the_run(tmp_path)
     assert hosts(run) == expected
     assert_same_run(run, reference())
@@ -171,7 +178,9 @@ def test_ctrl_c_cancels_the_job_which_saves_and_is_not_requeued(login, cluster, 
 
 @pytest.mark.long
 def test_a_task_that_dies_is_started_again(login, cluster, tmp_path, reference):
-    job, run, _ = held_job(login, tmp_path, "trainer.checkpoint_every=3")
+    job, run, _ = held_job(
+        login, tmp_path, "trainer.checkpoint_every=3", "timeouts.heartbeat=6", "timeouts.shutdown=10"
+    )
     tasks = [each for each in cluster.processes("slurm_task") if each.environ().get("SLURM_STEP_ID")]
     next(task for task in tasks if task.environ()["SLURM_PROCID"] == "1").kill()
     release_after("Restarting", run, tmp_path)
@@ -204,7 +213,8 @@ def test_a_dry_run_writes_a_script_that_keeps_odd_names_as_text(login, cluster, 
     dry = login(*train(tmp_path, "topology.dry_run=true", "partition=single"), f'hydra.run.dir="{odd}"').finish()
     assert shlex.split(dry.out.rpartition("To submit it: ")[2]) == ["sbatch", f"{odd}/job.sbatch"]
     assert not cluster.shell("login", "squeue --noheader")
-    login("sbatch", "--wait", tmp_path / odd / "job.sbatch").finish()
+    login("sbatch", tmp_path / odd / "job.sbatch").finish()
+    await_completion(cluster)
     assert_same_run(tmp_path / odd, reference())
     assert "Completed" in (tmp_path / odd / "logs" / "slurm.out").read_text() and not (tmp_path / "oops").exists()
 
