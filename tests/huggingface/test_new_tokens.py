@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stagewise
+from stagewise import StagewiseError
 from stagewise.common.extras import library
 
 from support.chats import conversations, lora_overrides, padded, save_chat_model, write_jsonl
@@ -54,3 +55,21 @@ def test_a_whole_model_opens_in_transformers_and_takes_further_tokens(tmp_path, 
     ):
         grown = rows(stagewise.build_model(stagewise.compose([*words, further])))
         assert grown.shape[1] == VOCABULARY + 3 and torch.equal(grown[:, :-1], trained)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tied", [True, False])
+def test_lora_trains_the_new_rows_and_peft_opens_them(tmp_path, transformers_imported, tied):
+    config = job(tmp_path, "trainer.steps=2", "optimizer.lr=0.01", "adapter.merge=true", tie_word_embeddings=tied)
+    start, run = stagewise.build_model(config), stagewise.train(config, tmp_path / "run").run_dir
+    batch = padded(library().AutoTokenizer.from_pretrained(run / "adapter"), CHATS[:4])
+    assert losses(run)[0] == pytest.approx(start(**batch).loss.item(), abs=1e-4)
+    merged = library().AutoModelForCausalLM.from_pretrained(run / "weights", dtype=torch.float32)
+    adapted = library("peft").AutoPeftModelForCausalLM.from_pretrained(run / "adapter", dtype=torch.float32)
+    logits = stagewise.load_model(run / "adapter")(**batch).logits
+    for model in (merged, adapted):
+        torch.testing.assert_close(model(**batch).logits, logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(StagewiseError, match="adds <c>, but"):
+        stagewise.build_model(stagewise.compose([f"from_run={run}/adapter", 'model.new_tokens=["<c>"]']))
+    untrained = rows(stagewise.build_model(job(tmp_path, "adapter=none", tie_word_embeddings=tied)))
+    assert (rows(merged) != untrained).any(2).all(0).nonzero().flatten().tolist() == [VOCABULARY, VOCABULARY + 1]

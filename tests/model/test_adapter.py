@@ -11,7 +11,7 @@ from stagewise import StagewiseError
 from stagewise.common.extras import library
 from stagewise.config.schema import AdapterSpec
 from stagewise.kernels.routing import route_frozen
-from stagewise.model.adapter import adapt, resolve_adapter
+from stagewise.model.adapter import Sketch, adapt, new_adapter
 
 from support.chats import open_model
 from support.runs import ROOT, compose, small_data
@@ -43,7 +43,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_fast_path_follows_pefts_switches(change):
     plain = nn.Sequential(nn.Linear(6, 5))
-    adapt(plain, resolve_adapter(AdapterSpec("lora", rank=2), dict(plain.named_modules()), (), ()))
+    adapt(plain, new_adapter(AdapterSpec("lora", rank=2), Sketch(dict(plain.named_modules()))))
     nn.init.normal_(plain[0].lora_B["default"].weight)
     quick, input = copy.deepcopy(plain), torch.randn(4, 6)
     route_frozen(quick, compiles=False)

@@ -6,9 +6,6 @@ from safetensors.torch import load_file
 
 import stagewise
 from stagewise import StagewiseError
-from stagewise.storage.merging import Merge
-from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
-from stagewise.storage.tensor_files import StoredTensor
 
 from support.chats import (
     assert_like_peft,
@@ -24,6 +21,7 @@ from support.chats import (
 )
 from support.datasets import vectors
 from support.families import SHARED_EXPERTS
+from support.in_process import InProcess
 from support.needs import long
 from support.runs import compose, layer, small_data, small_model
 
@@ -46,7 +44,10 @@ def test_shared_experts_train_merge_and_generate(tmp_path, family):
     targets = [name for name, own in base.model.named_modules(prefix="model") if type(own) is torch.nn.Linear]
     assert_like_peft(run_dir, train_with_peft(config, CHATS, targets=targets))
     adapted, batch = open_model(config.model.name, run_dir / "adapter")[0], padded(tokenizer, CHATS)
-    for other in (open_model(run_dir / "weights")[0], stagewise.load_model(run_dir / "adapter")):
+    for other in (
+        open_model(run_dir / "weights")[0],
+        *(stagewise.load_model(run_dir / name) for name in ("adapter", "weights")),
+    ):
         torch.testing.assert_close(other(**batch).logits, adapted(**batch).logits, atol=1e-4, rtol=1e-4)
     merged = {name for file in run_dir.glob("weights/*.safetensors") for name in load_file(file)}
     assert {name for name in load_file(tmp_path / "model" / "model.safetensors") if ".experts." in name} <= merged
@@ -99,9 +100,9 @@ def test_the_users_own_model_is_merged_as_it_was_quantized(tmp_path, reference):
     assert loss.item() == pytest.approx(result.val_loss, abs=1e-5)
 
 
-def test_a_merged_model_that_would_lack_a_tensor_is_refused():
-    adapter = ResolvedAdapter(2, 2, 0.0, ("first",), (), (), (), ["first"])
-    model = ResolvedModel({}, None, "auto", (), (), None, False, adapter=adapter)
-    stored = {"first.weight": StoredTensor("file", "F32", [2, 2], 0, 16)}
-    with pytest.raises(StagewiseError, match=r"no file holds experts\.down_proj,"):
-        Merge(model, {"first.weight": [2, 2], "experts.down_proj": [2, 2, 2]}, stored, []).check()
+def test_a_merged_model_that_would_lack_a_tensor_is_refused(tmp_path):
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": CHATS[0]}])
+    run = InProcess(lora_overrides(save_chat_model(tmp_path / "model"), file))
+    del run.stored["model.norm.weight"]
+    with pytest.raises(StagewiseError, match=r"no file holds model\.norm\.weight\."):
+        run.merged(tmp_path / "merged")

@@ -20,6 +20,7 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} {% for call in m.tool_calls or [] %}<call> "
     "{{ call.function.name }} {% endfor %}<end> {% endfor %}{% if add_generation_prompt %}<assistant> {% endif %}"
 )
+_OTHERS = {"gpt_oss": FAMILIES["causal_lm"]["mixtral"]}
 _NO_DROPOUT = {"gpt2": ("attn_pdrop", "embd_pdrop", "resid_pdrop"), "opt": ("dropout",)}
 
 
@@ -27,7 +28,9 @@ def save_chat_model(folder, family="llama", template=TEMPLATE, dtype=torch.bfloa
     import tokenizers
     import transformers
 
-    settings = (FAMILIES["causal_lm"] | SHARED_EXPERTS)[family] | dict.fromkeys(_NO_DROPOUT.get(family, ()), 0.0)
+    settings = (FAMILIES["causal_lm"] | SHARED_EXPERTS | _OTHERS)[family] | dict.fromkeys(
+        _NO_DROPOUT.get(family, ()), 0.0
+    )
     config = transformers.AutoConfig.for_model(
         family, **settings | {"initializer_range": 0.3, "eos_token_id": 2} | changes
     )

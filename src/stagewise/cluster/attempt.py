@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 from stagewise.cluster.hosts import HostPool
 from stagewise.cluster.job import Job
-from stagewise.cluster.merging import write_merged
 from stagewise.cluster.resume import ResumeSource
 from stagewise.cluster.services import CheckpointService
 from stagewise.cluster.worker_group import WorkerGroup
-from stagewise.errors import StagewiseError, shown_path
+from stagewise.errors import Fault, StagewiseError, shown_path
 from stagewise.messages import protocol
 from stagewise.messages.events import AttemptBegan, Events, TrainingBegan, WorkersConnected, WorkersDone
 from stagewise.planning.plan import Plan
 from stagewise.storage.checkpoints import Checkpoint, CheckpointFolder, best_of
-from stagewise.storage.export import export
+from stagewise.storage.export import draft_of, export
 from stagewise.storage.run_directory import ADAPTER, BEST_WEIGHTS, CHECKPOINTS, FINAL_WEIGHTS
 from stagewise.storage.tensor_files import StoredTensor
+from stagewise.storage.weights import Weights, overlaid
 
 
 class Attempt:
@@ -129,23 +129,33 @@ class Attempt:
     def _conclude(self, group: WorkerGroup, outcome: protocol.Outcome) -> None:
         status = "interrupted" if outcome.stopped else "completed"
         if (saved := self._checkpoints.last_saved) and status == "completed":
-            self._export(saved)
+            self._export(group, saved)
         elif self._spec.adapter.merge and self._spec.action_traits.needs_trained_model and status == "completed":
-            self._merge_inherited()
+            assert self._weights
+            self._merge(group, self._weights)
+            self._events.note(f"Wrote the merged model to {shown_path(self._job.run_dir / FINAL_WEIGHTS)}")
         if self._owes_conclusion:
             self._owes_conclusion = False
             self._pool.send(protocol.Conclude(0, status))
             group.await_all(protocol.Concluded, "a callback's on_end", ranks=[0])
         group.let_exit()
 
-    def _merge_inherited(self) -> None:
-        assert self._weights
+    def _merge(self, group: WorkerGroup, weights: Weights) -> None:
+        """Have worker 0 write weights/, since this process never imports torch."""
         self._events.emit(protocol.Phase("Merging the adapter into the model"))
-        folder = self._job.run_dir / FINAL_WEIGHTS
-        write_merged(self._weights, folder, self._inspection, self.started_from)
-        self._events.note(f"Wrote the merged model to {shown_path(folder)}")
+        folder, stored = self._job.run_dir / FINAL_WEIGHTS, overlaid(self.started_from, weights.tensors)
+        inspection = self._inspection
+        self._pool.send(
+            protocol.Merge(0, inspection.model, inspection.profile, stored, weights.description, str(folder))
+        )
+        try:
+            group.await_all(protocol.Written, "merging a layer", ranks=[0])
+        except Fault as fault:  # a restart would only fail here again
+            raise StagewiseError(f"adapter.merge=true: the merged model could not be written: {fault}") from None
+        finally:
+            shutil.rmtree(draft_of(folder), ignore_errors=True)
 
-    def _export(self, saved: Checkpoint) -> None:
+    def _export(self, group: WorkerGroup, saved: Checkpoint) -> None:
         run_dir, model = self._job.run_dir, self._inspection.model
         export(saved, run_dir / (ADAPTER if model.adapter else FINAL_WEIGHTS), model.files)
         if (best := self.best) and best.step != saved.step:
@@ -153,7 +163,6 @@ class Attempt:
         else:
             shutil.rmtree(run_dir / BEST_WEIGHTS, ignore_errors=True)  # from before a resume
         if model.adapter and self._spec.adapter.merge:
-            self._events.emit(protocol.Phase("Merging the adapter into the model"))
-            write_merged(saved, run_dir / FINAL_WEIGHTS, self._inspection, self.started_from)
+            self._merge(group, Weights.of(saved))
         elif model.adapter:
             shutil.rmtree(run_dir / FINAL_WEIGHTS, ignore_errors=True)  # merged before a resume

@@ -24,7 +24,7 @@ from stagewise.storage.checkpoints import (
 from stagewise.storage.resolved_model import stored_adapter
 from stagewise.storage.starting_point import StartingPoint
 from stagewise.storage.tensor_files import StoredTensor, index_tensors
-from stagewise.storage.weights import LOSS, PART_SEPARATOR, Weights, open_weights
+from stagewise.storage.weights import LOSS, PART_SEPARATOR, REFERENCE, Weights, open_weights
 
 
 class ResumeSource:
@@ -82,13 +82,16 @@ class ResumeSource:
             "Give the --config-dir, model and data options that it was trained with, or load what fits: "
             "model.weights=PATH model.partial_weights=true."
         )
-        start = StartingPoint(self.weights, self._base, spec.adapter.weights)
+        start = StartingPoint(self.weights, self._base)
         found = start.tensors(model, shapes, canonical, model.partial_weights and not self.checkpoint, fix)
         if spec.action_traits.plans_for_training and not self.checkpoint:  # a new run's config sets the loss's buffers
             found = {name: entry for name, entry in found.items() if name in canonical or not name.startswith(LOSS)}
         moments = (
             index_tensors(self.checkpoint.files(OPTIMIZER)) if self.checkpoint and spec.action_traits.trains else {}
         )
+        # A new run on these weights has them as its reference, and not the one that they were trained against.
+        keeps_reference = self.checkpoint if spec.action_traits.trains else spec.action_traits.scores
+        reference = self.weights.reference() if self.weights and keeps_reference and not spec.is_supervised else {}
         stored = {}
         for rank in range(plan.workers):
             held = [*plan.layers_of(rank), *[LOSS] * (rank in plan.counterparts(plan.loss_worker))]
@@ -99,6 +102,10 @@ class ResumeSource:
             owners = {*parameters, OBJECTIVE} if rank == 0 else parameters
             stored[rank] = {key: entry for key, entry in found.items() if key.partition(PART_SEPARATOR)[0] in names} | {
                 key: entry for key, entry in moments.items() if key.rpartition(OPTIMIZER_SEPARATOR)[0] in owners
+            }
+            ties = {tie for layer in held if layer in layers for tie in layers[layer].canonical.values()}
+            stored[rank] |= {
+                key: reference[key] for tie in ties if (key := REFERENCE + model.stored_name(tie)) in reference
             }
         return stored
 

@@ -51,6 +51,7 @@ class CheckpointService:
         """`stored` holds, for each rank, the only tensors that it may read. Frozen ones may lie in `base_weights`."""
         self._frozen_in = {"model_name": inspection.model.files.name, "weights": base_weights}
         self._frozen_files: dict[str, str] = {}
+        self._reference_files: dict[str, str] = {}
         self.last_saved: Checkpoint | None = None
         self._pool, self._events, self._stored, self._spec = pool, events, stored, inspection.spec
         self._folder = CheckpointFolder(run_dir / CHECKPOINTS)
@@ -86,9 +87,13 @@ class CheckpointService:
             for part in ("files", "optimizer_values")
         }
         once = {name: merged["files"].pop(name) for name in list(merged["files"]) if name.startswith(f"{FROZEN}/")}
-        self._frozen_files |= self._folder.keep_frozen(report.step, once)
-        if fingerprints := {name: digest for saved in reports.values() for name, digest in saved.fingerprints.items()}:
-            merged["frozen"] = {**self._frozen_in, "files": dict(self._frozen_files), "fingerprints": fingerprints}
+        reference = {file["sha256"] for name, file in once.items() if name.endswith("-reference.safetensors")}
+        for name, digest in self._folder.keep_frozen(report.step, once).items():
+            (self._reference_files if digest in reference else self._frozen_files)[name] = digest
+        fingerprints = {name: digest for saved in reports.values() for name, digest in saved.fingerprints.items()}
+        if fingerprints or self._reference_files:
+            files = {"files": dict(self._frozen_files), "reference": dict(self._reference_files)}
+            merged["frozen"] = {**self._frozen_in, **files, "fingerprints": fingerprints}
         self._events.emit(CheckpointComing())
         self.last_saved = self._folder.commit({**dataclasses.asdict(reports[0].state), **self._description, **merged})
         (self._folder.path.parent / UNFINISHED).unlink(missing_ok=True)

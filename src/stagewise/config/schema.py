@@ -57,7 +57,7 @@ class AdapterSpec:
     kind: Literal["none", "lora"] = "none"
     rank: Annotated[int, Bounds(1, 4096)] = 16
     alpha: Positive = 32
-    dropout: Annotated[float, Bounds(0, 0.99)] = 0.0
+    dropout: Annotated[float, Bounds(0, 0.99)] | None = None
     targets: tuple[str, ...] = ()
     also_train: tuple[str, ...] = ()
     weights: str | None = None

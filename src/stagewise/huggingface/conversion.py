@@ -1,7 +1,7 @@
 """Maps the tensors in a published model's files to those of the model as transformers builds it today.
 
-Most are only renamed. Some are rearranged, as when each expert's matrices are stacked into one. A tensor of that kind
-is made by the worker that needs it, from its parts, so nothing is ever converted or stored a second time.
+Most are only renamed. Some are quantized, or rearranged, as when each expert's matrices are stacked into one. Those are
+made by the worker that needs it, from its parts, so nothing is ever converted or stored a second time.
 """
 
 import copy
@@ -16,6 +16,9 @@ from stagewise.common.extras import library
 from stagewise.errors import StagewiseError, listing
 from stagewise.huggingface.build import from_config
 from stagewise.huggingface.library import first_line
+from stagewise.huggingface.quantized import read_weight, shape_of, weights_in
+from stagewise.kernels.frozen_weight import dequantized
+from stagewise.storage.peft_format import TOKEN_ROWS
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor
 from stagewise.storage.weights import PART_SEPARATOR
@@ -30,18 +33,27 @@ class Found(NamedTuple):
 
 def find_stored(model: Any, stored: Mapping[str, StoredTensor], key: str) -> dict[str, Found]:
     """Return the stored tensors under transformers' names for them, whether or not the model has such a tensor."""
-    renamed, groups = _sort_out(model, stored)
-    found = {new: Found(stored[old].shape, {new: stored[old]}) for new, old in renamed.items()}
+    weights = weights_in(stored)
+    shapes = {old: shape_of(old, parts, stored, key) for old, parts in weights.items()}
+    renamed, groups = _sort_out(model, weights)
+
+    def parts_of(new: str, *olds: str) -> dict[str, StoredTensor]:
+        return {f"{new}{PART_SEPARATOR}{part}": stored[part] for old in olds for part in weights[old]}
+
+    found = {
+        new: Found(shapes[old], {new: stored[old]} if weights[old] == [old] else parts_of(new, old))
+        for new, old in renamed.items()
+    }
     for first, group in groups.items():
         try:
-            made = _convert(model, first, group, lambda old: torch.empty(stored[old].shape, device="meta"))
+            made = _convert(model, first, group, lambda old: torch.empty(shapes[old], device="meta"))
         except (RuntimeError, ValueError, LookupError) as error:
             raise StagewiseError(
                 f"{key}: {first} cannot be put together from {listing((old for old, _ in group[1]), most=8)} "
                 f"({first_line(error)}). A part is missing or has another shape. Copy or download the model again."
             ) from None
         for new, tensor in made.items():
-            found[new] = Found(list(tensor.shape), {f"{new}{PART_SEPARATOR}{old}": stored[old] for old, _ in group[1]})
+            found[new] = Found(list(tensor.shape), parts_of(new, *(old for old, _ in group[1])))
     return found
 
 
@@ -51,15 +63,26 @@ def read_tensor(
     """Return the stored value of one of the model's tensors, or None if `keys` has neither it nor its parts."""
     if name in keys:
         return read(name)
+    if resolved.adapter and TOKEN_ROWS in name:  # trained rows start as they are in the whole matrix
+        layer = name.partition(f".{TOKEN_ROWS}")[0]
+        whole = read_tensor(resolved, f"{layer}.weight", keys, read)
+        return None if whole is None else whole[resolved.adapter.tokens[layer]]
     if not resolved.name:
         return None
     prefix = name + PART_SEPARATOR
     parts = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
     if not parts:
         return None
-    model = sketch_for(resolved)
-    ((first, group),) = _sort_out(model, parts)[1].items()
-    return _convert(model, first, group, lambda old: read(prefix + old))[name]
+    model, weights = sketch_for(resolved), weights_in(parts)
+    renamed, groups = _sort_out(model, weights)
+
+    def weight(old: str) -> Tensor:
+        return read_weight(old, weights[old], lambda part: read(prefix + part))
+
+    if not groups:
+        return weight(renamed[name])
+    ((first, group),) = groups.items()
+    return _convert(model, first, group, lambda old: dequantized(weight(old)))[name]
 
 
 @functools.cache

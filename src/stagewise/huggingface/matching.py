@@ -30,6 +30,7 @@ class Match:
     of_other_tasks: list[str] = field(default_factory=list)  # stored heads and towers that this class does not have
     surplus: list[str] = field(default_factory=list)  # stored, and the model should have a place for them
     files_of_old_head: list[str] = field(default_factory=list)
+    grown: list[str] = field(default_factory=list)  # `tensors` has them for another vocabulary
 
 
 def untied_in_files(folder: Path, key: str, model: Any) -> list[str]:
@@ -40,15 +41,17 @@ def untied_in_files(folder: Path, key: str, model: Any) -> list[str]:
     return [name for name, source in pairs if not same_bytes(whole[name], whole[source])]
 
 
-def match_files(folder: Path, key: str, model: Any, may_grow: bool = False) -> Match:
+def match_files(folder: Path, key: str, model: Any, is_resized: bool = False) -> Match:
     """Match the files to the model. Refuse those of other sizes or of another model; the caller judges the rest.
 
-    With `may_grow`, the files may hold fewer tokens than the model, and the caller replaces those tensors.
+    With `is_resized`, the model's vocabulary may be larger or smaller than that of the files, and the caller replaces
+    those tensors.
     """
     state, files = model.state_dict(keep_vars=True), _tensors_in(folder)
     stored = find_stored(model, files, key)
-    resized = [name for name in state if name in stored and stored[name].shape != list(state[name].shape)]
-    resized = [name for name in resized if not (may_grow and _lacks_tokens(model, stored[name].shape, state[name]))]
+    misfits = [name for name in state if name in stored and stored[name].shape != list(state[name].shape)]
+    grown = {id(state[name]) for name in misfits if is_resized and _is_by_token(model, state[name], stored[name].shape)}
+    resized = [name for name in misfits if id(state[name]) not in grown]
     for name in resized:
         if not (_is_head(model, name) and _classifies(model)):
             raise StagewiseError(
@@ -80,17 +83,19 @@ def match_files(folder: Path, key: str, model: Any, may_grow: bool = False) -> M
         [name for name in absent if name not in new_head],
         of_other_tasks,
         [name for name in unused if name not in of_other_tasks],
-        sorted({entry.file for name in resized for entry in stored[name].entries.values()}),
+        sorted({entry.file for name in misfits for entry in stored[name].entries.values()}),
+        [name for name, tensor in state.items() if id(tensor) in grown],
     )
 
 
-def _lacks_tokens(model: Any, stored_shape: list[int], tensor: Any) -> bool:
+def _is_by_token(model: Any, tensor: Any, stored_shape: list[int]) -> bool:
+    """Return whether the tensor differs from the stored one only in an axis that has an entry for each token."""
     vocabulary, sizes = model.config.get_text_config().vocab_size, zip(stored_shape, tensor.shape, strict=False)
-    return len(stored_shape) == tensor.dim() and all(was == now or was < now == vocabulary for was, now in sizes)
+    return len(stored_shape) == tensor.dim() and all(now in (was, vocabulary) for was, now in sizes)
 
 
 def _tensors_in(folder: Path) -> dict[str, StoredTensor]:
-    tensors = open_weights(str(folder), "model.name").tensors
+    tensors = open_weights(str(folder), "model.name", as_published=True).tensors
     return {name: entry for name, entry in tensors.items() if not name.startswith(LOSS)}
 
 

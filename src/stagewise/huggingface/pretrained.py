@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.common.tree import describe, tensors_in
+from stagewise.common.tree import describe, dtype_name, tensors_in
 from stagewise.config.instantiate import target_of
 from stagewise.config.schema import Node, Spec
 from stagewise.data.info import DataInfo
@@ -17,12 +17,12 @@ from stagewise.errors import StagewiseError, counted, listing
 from stagewise.huggingface.build import from_config
 from stagewise.huggingface.chat_template import saved_template
 from stagewise.huggingface.conversion import sketch_of
-from stagewise.huggingface.folder import CONFIG, companions
+from stagewise.huggingface.folder import CONFIG
 from stagewise.huggingface.loss import WithRouterLoss
 from stagewise.huggingface.matching import Match, match_files, untied_in_files
 from stagewise.huggingface.new_tokens import NewTokens
 from stagewise.huggingface.source import PretrainedSource
-from stagewise.storage.peft_format import open_adapter
+from stagewise.model.peft_folder import open_adapter
 from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel, stored_adapter
 from stagewise.storage.tensor_files import bytes_an_entry
 from stagewise.storage.weights import open_weights
@@ -44,6 +44,7 @@ def resolve_pretrained(
     _check_data(source, kind.main_input_name, batch)
     if source.task.endswith("_classification"):
         _set_labels(config, batch, info, (fitted or {}).get("classes"))
+    dtype = start.get("model", {}).get("published_dtype") or (config.dtype and dtype_name(config.dtype))
     in_16_bits = config.dtype in (torch.bfloat16, torch.float16)
     config.architectures, config.dtype = [kind.__name__], torch.float32
     config.name_or_path = ""  # a path on this host
@@ -53,10 +54,10 @@ def resolve_pretrained(
         match, stored_bytes = Match(), 2 if in_16_bits else 4
     else:
         untied = untied_in_files(source.folder, source.key, sketch)
-        if untied and (trained := start.get("model", {}).get("module")):
+        if trained := start.get("model", {}).get("module"):
             untied = trained.get("untied", [])  # its weights were trained with these ties
-        match = match_files(source.folder, source.key, sketch_of(source.task, text, *untied), bool(source.new_tokens))
-        stored_bytes = bytes_an_entry(match.tensors.values())
+        match = match_files(source.folder, source.key, sketch_of(source.task, text, *untied), source.is_resized)
+        stored_bytes = (2 if in_16_bits else 4) if source.quantization else bytes_an_entry(match.tensors.values())
     # Stored weights that a run starts from are checked against the whole model themselves.
     notes = [*source.notes, *([] if spec.model.weights or spec.trainer.resume else _account(spec, source.key, match))]
     module: Node = {"_target_": f"{from_config.__module__}.{from_config.__name__}", "task": source.task, "config": text}
@@ -68,16 +69,21 @@ def resolve_pretrained(
     new = [name for name, _ in sketch.named_parameters() if name in {*match.new_head, *match.missing}]
     files = PretrainedFiles(
         match.tensors,
-        companions(source.folder),
+        source.companions,
         texts,
         source.name,
         new,
         source.has_other_config(),
         match.files_of_old_head,
+        quantization_config=source.quantization_config,
     )
     if source.new_tokens:
         files = _with_new_tokens(spec, source.new_tokens, files, sketch_of(source.task, text, *untied), start)
+    elif match.grown:  # the adapter brings them
+        tensors = {name: stored for name, stored in files.tensors.items() if name not in match.grown}
+        files = dataclasses.replace(files, tensors=tensors, grown=match.grown)
     model = ResolvedModel(**vars(spec.model), files=files, stored_bytes=stored_bytes, notes=tuple(notes))
+    model = dataclasses.replace(model, published_dtype=dtype, quantization=source.quantization)
     no_cache = {"use_cache": False} if "use_cache" in inspect.signature(sketch.forward).parameters else {}
     output = None if model.loss is None and model.output == "logits" else model.output  # its own loss is another field
     model = dataclasses.replace(
@@ -107,7 +113,7 @@ def _with_new_tokens(
 
 def _account(spec: Spec, key: str, match: Match) -> list[str]:
     """Refuse a model and files that do not match, and return notes on the differences that are allowed."""
-    given = open_adapter(spec.adapter.weights)[1] if spec.adapter.weights else {}
+    given = open_adapter(spec.adapter.weights).tensors if spec.adapter.weights else {}
     head, missing = ([name for name in names if name not in given] for names in (match.new_head, match.missing))
     if (missing or match.surplus) and not spec.model.partial_weights:
         lines = [

@@ -1,15 +1,15 @@
 """Lets `save_pretrained` of a run's model write one that transformers opens with the same outputs."""
 
+import copy
 import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stagewise.common.extras import library
-from stagewise.storage.peft_format import adapted_module
+from stagewise.storage.peft_format import adapted_module, unwrapped_name
 
 
 def load_generation_config(model: Any, folders: Iterable[Path]) -> None:
@@ -26,11 +26,13 @@ def save_merged_from_now(model: Any) -> None:
 
 def _save_merged(model: Any, *args: Any, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
     state = model.state_dict() if state_dict is None else state_dict
-    plain = {name.replace(".base_layer.", "."): tensor for name, tensor in state.items() if not adapted_module(name)}
+    plain = {unwrapped_name(name): tensor for name, tensor in state.items() if not adapted_module(name)}
     for name, module in model.named_modules(remove_duplicate=False):
-        if hasattr(module, "get_delta_weight") and not (module.merged or module.disable_adapters):
-            weight = plain[f"{name}.weight"]
-            with torch.no_grad():
-                changes = (module.get_delta_weight(key).to(weight) for key in module.active_adapters if key in module.r)
-                plain[f"{name}.weight"] = sum(changes, weight)
+        if hasattr(type(module), "get_base_layer") and not (module.merged or module.disable_adapters):
+            merged, owner = copy.deepcopy(module), unwrapped_name(f"{name}.").removesuffix("token_adapter.")
+            merged.merge()
+            changed = [module.parameter_name] if hasattr(type(module), "get_param") else ["weight", "bias"]
+            plain |= {
+                owner + key: value for key, value in merged.get_base_layer().state_dict().items() if key in changed
+            }
     return type(model).save_pretrained(model, *args, state_dict=plain, **kwargs)

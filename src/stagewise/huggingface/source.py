@@ -12,14 +12,16 @@ from torch.nn import functional
 from stagewise._compat.transformers import model_class_for
 from stagewise.common.extras import library
 from stagewise.config.instantiate import takes
-from stagewise.config.schema import ModelSpec, Node
+from stagewise.config.schema import ModelSpec, Node, Spec
 from stagewise.data.flat import IGNORED, LABELS
 from stagewise.errors import StagewiseError, suggest
+from stagewise.huggingface.adapter_vocabulary import adapters_vocabulary
 from stagewise.huggingface.chat_template import ChatTemplate
 from stagewise.huggingface.conversion import sketch_of
 from stagewise.huggingface.folder import CONFIG, companions, find_folder
 from stagewise.huggingface.library import AUTO_CLASSES, first_line
 from stagewise.huggingface.new_tokens import NewTokens
+from stagewise.huggingface.quantized import quantization_of
 from stagewise.huggingface.rope import is_dynamic
 from stagewise.huggingface.settings import change_settings
 from stagewise.huggingface.token_range import TokenRange
@@ -41,10 +43,12 @@ class PretrainedSource:
         data_key: str,
         only_plans: bool = False,
         conversion: Callable[[int, int], float] = lambda *_: 0,
+        run: Spec | None = None,
     ) -> None:
         """Open the model. With `only_plans`, no weights are fetched, and a missing tokenizer is imitated.
 
         `conversion` gives the disk that streaming will take, from the bytes of the model's files and of one entry.
+        The adapter that `run` starts from may bring its own tokenizer and vocabulary.
         """
         self.only_plans, self.notes = only_plans, list[str]()
         assert spec.name
@@ -56,20 +60,36 @@ class PretrainedSource:
         self.name = str(self.folder) if is_local else spec.name
         self.commit = None if is_local else self.folder.name
         self.config = self._open(library().AutoConfig, CONFIG)
+        self.quantization = quantization_of(self.config.to_dict(), self.key)
+        # The model is built plain, and its weights are dequantized for each product.
+        found = [vars(part).pop("quantization_config", None) for part in (self.config, self.config.get_text_config())]
+        self.quantization_config = found[0] or found[1]
         self._published = self._settings()
         change_settings(self.config, spec.config, self.key)
-        if getattr(self.config, "quantization_config", None):
-            raise StagewiseError(f"{self.key} is quantized, and cannot be trained. Use the model's full weights.")
         self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
         # The weights come last, so that whatever the config rules out is refused before the download.
         if not only_plans:
             entry_bytes = getattr(self.config.dtype, "itemsize", 4)
             find_folder(spec.name, self.commit, conversion=lambda size: conversion(size, entry_bytes))
+        tokenizer_folder, size = adapters_vocabulary(run, self.task, self.config) if run else (None, None)
+        self._tokenizer_folder, text_config = tokenizer_folder or self.folder, self.config.get_text_config()
+        if is_resized := bool(size and size != text_config.vocab_size):
+            text_config.vocab_size = size
+        self.is_resized = is_resized or bool(spec.new_tokens)
         reads_tokens = self.task not in ("image_classification", "audio_classification")
         if spec.new_tokens and not reads_tokens:
             raise StagewiseError(f"model.new_tokens is set, but {self.key} ({self.task}) reads no tokens. Drop it.")
         self.new_tokens = NewTokens(spec.new_tokens, self._tokenizer, self.config) if spec.new_tokens else None
         self.token_range = TokenRange(self, spec.new_tokens) if reads_tokens else None
+
+    @functools.cached_property
+    def companions(self) -> list[str]:
+        """The small files that results are saved with. An adapter's tokenizer replaces all of the model's own."""
+        files = companions(self.folder)
+        if self._tokenizer_folder == self.folder:
+            return files
+        kept = [file for file in files if Path(file).name.endswith(("generation_config.json", "processor_config.json"))]
+        return list({Path(file).name: file for file in (*kept, *companions(self._tokenizer_folder))}.values())
 
     def has_other_config(self) -> bool:
         """Return whether the data or `model.config` have changed what the folder's config.json says."""
@@ -123,7 +143,7 @@ class PretrainedSource:
     @functools.cached_property
     def identity(self) -> str:
         """Return a key that identifies the tokenizer, for caching its work."""
-        files = [file for file in map(Path, companions(self.folder)) if file.name != "generation_config.json"]
+        files = [file for file in map(Path, self.companions) if file.name != "generation_config.json"]
         added = f" {self.new_tokens.ids}" if self.new_tokens else ""
         return f"{library().__version__} {type(self._tokenizer).__name__} {digest_of_files(files)}{added}"
 
@@ -135,8 +155,10 @@ class PretrainedSource:
     @functools.cached_property
     def generation_config(self) -> Any:
         settings = library().GenerationConfig
-        if (self.folder / "generation_config.json").exists():
-            return self._open(settings, "generation_config.json")
+        for folder in (self._tokenizer_folder, self.folder):
+            if (folder / "generation_config.json").exists():
+                with self._opening("generation_config.json"):
+                    return settings.from_pretrained(folder)
         return settings.from_model_config(self.config)
 
     def encode_texts(self, texts: list[str]) -> dict[str, Tensor]:
@@ -186,11 +208,11 @@ class PretrainedSource:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        if self.only_plans and not any(file for name in _TOKENIZER_FILES for file in self.folder.glob(name)):
+        if self.only_plans and not any(file for name in _TOKENIZER_FILES for file in self._tokenizer_folder.glob(name)):
             self.notes.append(f"{self.key} has no tokenizer, so four characters count as a token.")
             return _rough_tokenizer()
         with self._opening("tokenizer"):
-            tokenizer = open_tokenizer(self.folder)
+            tokenizer = open_tokenizer(self._tokenizer_folder)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # with no files, transformers makes an empty one
             raise StagewiseError(f"{self.key} has no tokenizer. Add one with tokenizer.save_pretrained(FOLDER).")
         # Padding on the left would shift the positions of most models.

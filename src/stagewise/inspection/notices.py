@@ -19,9 +19,12 @@ _WORTH_A_NOTE = 0.05
 def notes_on_adapter(adapter: ResolvedAdapter | None) -> list[str]:
     if not adapter:
         return []
-    names = listing(adapter.pattern if isinstance(adapter.pattern, list) else adapter.targets, most=8)
+    ends = dict.fromkeys(".".join(name.split(".")[-2:]) for name in adapter.parameters)
+    names = listing([*(adapter.pattern if isinstance(adapter.pattern, list) else adapter.targets), *ends], most=8)
     whole = f"; trained whole: {listing(adapter.trained, most=6)}" if adapter.trained else ""
-    return [f"LoRA of rank {adapter.rank} on {counted(len(adapter.targets), 'module')} ({names}){whole}."]
+    rows = f"; and the rows of {counted(len(max(adapter.tokens.values(), key=len)), 'token')}" if adapter.tokens else ""
+    kind, count = "DoRA" if adapter.options.get("use_dora") else "LoRA", len(adapter.targets) + len(adapter.parameters)
+    return [f"{kind} of rank {adapter.rank} on {counted(count, 'module')} ({names}){whole}{rows}."]
 
 
 def notes_on_speed(spec: Spec, model: ResolvedModel, profile: ModelProfile) -> list[str]:

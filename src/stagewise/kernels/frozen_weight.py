@@ -11,7 +11,8 @@ from stagewise._compat.dispatch import named_arguments, wrapper_like, written_na
 from stagewise._compat.pytree import tree_map_only
 from stagewise.common.tree import tensors_in
 from stagewise.errors import StagewiseError
-from stagewise.kernels.formats import Matrix
+from stagewise.kernels.formats import Matrix, compact
+from stagewise.kernels.quantized import Published
 
 aten = torch.ops.aten
 _VIEWS = (aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default, aten.unsqueeze.default)
@@ -36,13 +37,14 @@ class FrozenWeight(Tensor):
         outline = torch.empty(shape, dtype=dtype, device="meta")
         for view in views:
             outline = view(outline)
-        made = wrapper_like(cls, outline, matrix.device)
+        with torch.inference_mode(False):  # a view shares the weight's version counter, and so needs one
+            made = wrapper_like(cls, outline, matrix.device)
         made.matrix, made.first_row, made.stored_shape, made.views = matrix, first_row, shape, views
         return made
 
     def materialize(self) -> Tensor:
         stop = self.first_row + math.prod(self.stored_shape[:-1])
-        values = self.matrix.rows(self.first_row, stop, self.dtype).view(self.stored_shape)
+        values = self.matrix.rows(self.first_row, stop, self.dtype).reshape(self.stored_shape)
         for view in self.views:
             values = view(values)
         return values
@@ -83,3 +85,14 @@ class FrozenWeight(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"FrozenWeight({type(self.matrix).__name__}, {list(self.shape)})"
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    return tensor.materialize() if isinstance(tensor, FrozenWeight) else tensor
+
+
+def held_as(values: Tensor, form: str, device: torch.device) -> Matrix:
+    """Return stored values as a matrix in `form`. In "stored", those of a quantized checkpoint keep their codes."""
+    if form == "stored" and isinstance(values, FrozenWeight) and isinstance(values.matrix, Published):
+        return values.matrix.to(device)
+    return compact(dequantized(values), form, device)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 
 from stagewise._compat.autograd import has_gradient_hooks, saving_hooks, version_of
 from stagewise._compat.modules import has_hooks
+from stagewise.kernels.adapters import adapter_forward, is_active
 from stagewise.kernels.deferral import DeferredGradients, Product, is_worth_deferring
 from stagewise.kernels.frozen_weight import FrozenWeight
 from stagewise.kernels.linear import Lora, linear
@@ -26,7 +27,7 @@ _ADDMM = (torch.addmm, torch.ops.aten.addmm.default)  # GPT-2's Conv1D, whose we
 
 
 def route_frozen(holder: nn.Module, compiles: bool) -> None:
-    """Reroute the frozen linear layers, and the LoRA layers around them, for good."""
+    """Reroute the frozen linear layers, and the adapters, for good."""
     module: Any
     for module in holder.modules():
         forward: Any = None
@@ -35,6 +36,8 @@ def route_frozen(holder: nn.Module, compiles: bool) -> None:
         elif _is_plain_lora(module) and not compiles:
             factors = module.lora_A["default"].weight, module.lora_B["default"].weight
             forward = functools.partial(_lora_forward, module.forward, module, module.base_layer, factors)
+        elif adapted := adapter_forward(module):
+            forward = adapted
         elif compiles and any(isinstance(weight, FrozenWeight) for weight in module.parameters(recurse=False)):
             forward = module.forward
         if forward:
@@ -47,14 +50,15 @@ def _is_frozen_linear(module: Any) -> bool:
 
 
 def _is_plain_lora(module: Any) -> bool:
-    if not getattr(module, "is_stagewise_adapter", False) or not _is_frozen_linear(module.base_layer):
+    if not (getattr(module, "is_stagewise_adapter", False) and type(module).__name__ == "Linear"):
+        return False
+    if module.lora_variant or module.lora_bias["default"] or not _is_frozen_linear(module.base_layer):
         return False
     return type(module.lora_dropout["default"]) is nn.Identity and not any(map(has_hooks, module.modules()))
 
 
 def _lora_forward(usual: Any, module: Any, layer: Any, factors: tuple[Any, Any], *args: Any, **kwargs: Any) -> Tensor:
-    """Run a LoRA layer. Its state is checked on each call, since PEFT can disable, merge, scale or add adapters."""
-    if module.disable_adapters or module.merged or module.active_adapters != ["default"]:
+    if not is_active(module):
         return usual(*args, **kwargs)
     return _frozen_forward(usual, layer, (*factors, module.scaling["default"]), *args, **kwargs)
 

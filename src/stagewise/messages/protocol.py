@@ -441,6 +441,20 @@ class Done(Answer):
     outcome: Outcome
 
 
+class Merge(ToWorker):
+    """Worker 0 writes the model, with its adapter added in, into `folder`."""
+
+    model: ResolvedModel
+    profile: ModelProfile
+    stored: dict[str, StoredTensor]
+    description: dict[str, Any]
+    folder: str
+
+
+class Written(Answer):
+    """The model is in its folder."""
+
+
 class Conclude(ToWorker):
     """The results are written, so worker 0 can tell the callbacks. With `at_once`, it gives up what it is doing."""
 

@@ -1,89 +1,198 @@
-"""`adapter=lora`: finds the modules that the config means, and has PEFT adapt them."""
+"""`adapter=lora`: settles what an adapter changes in a model, and has PEFT add it."""
 
 import dataclasses
-import re
+import json
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from stagewise._compat.modules import saved_tensors_of
 from stagewise.common.extras import library
 from stagewise.config.schema import AdapterSpec
 from stagewise.config.typed import show
-from stagewise.errors import StagewiseError, suggest
-from stagewise.kernels.products import is_conv1d, is_fused_experts, is_linear
-from stagewise.storage.peft_format import adapted_module, lora_settings, open_adapter
-from stagewise.storage.resolved_model import ResolvedAdapter
+from stagewise.errors import StagewiseError
+from stagewise.kernels.products import is_conv1d
+from stagewise.model.adapter_targets import Modules, check_targets, is_within, matching, named_targets, peft_pattern
+from stagewise.model.peft_folder import KEEPING_THE_BASE, PeftFolder
+from stagewise.storage.peft_format import TOKEN_ROWS, adapted_module, has_tokenizer, lora_settings
+from stagewise.storage.resolved_model import ResolvedAdapter, stored_adapter
+from stagewise.storage.weights import DESCRIPTION
 
-Modules = Mapping[str, nn.Module]
-# Their weights are read by the module above them, which never calls them, so an adapter would do nothing.
-_NEVER_CALLED = {"MultiheadAttention": ("out_proj",), "Mixer": ("dt_proj", "out_proj", "conv1d")}
 _NEW_ADAPTER = "For another adapter, merge this one with adapter.merge=true, and start from that weights/ folder."
-_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+_OPTIONS = ("rank_pattern", "alpha_pattern", "use_dora", "lora_bias", "bias")
 
 
-def resolve_adapter(
-    spec: AdapterSpec, modules: Modules, output: Collection[str], heads: Collection[str]
-) -> ResolvedAdapter:
-    """Choose the modules to adapt. `output` gets no adapter unless the user names it; `heads` are trained whole."""
-    rank, alpha, use_rslora, also_train = spec.rank, spec.alpha, False, list(spec.also_train)
-    targets = _matching(spec.targets, modules, "adapter.targets")
-    if spec.weights:
-        config, tensors = open_adapter(spec.weights)
-        rank, alpha, use_rslora = config["r"], config["lora_alpha"], bool(config.get("use_rslora"))
-        _refuse_other_sizes(spec, rank, alpha, f"adapter.weights={spec.weights}")
-        key = f"adapter.weights={spec.weights} is for another model"
-        targets = list(dict.fromkeys(filter(None, map(adapted_module, tensors))))
-        whole = [name.rpartition(".")[0] for name in tensors if not adapted_module(name)]
-        for name in {*targets, *whole} - modules.keys():
-            raise StagewiseError(f"{key}: this one has no module '{name}'. Give the model that it was trained on.")
-        heads = [*heads, *whole]
-    trained = _with_tied(modules, [*heads, *_matching(also_train, modules, "adapter.also_train")])
-    targets = targets or _all_linear(modules, output)
-    targets = [name for name in targets if not _is_within(name, trained)]
-    _check_targets(spec, targets, modules)
-    changing = [name for name, module in modules.items() if _has_statistics(module) and not _is_within(name, targets)]
-    # PEFT matches a saved module's name against the end of every other module's name.
-    saved = [name for name in modules if name and name.endswith((*trained, *changing))]
-    transposed = [name for name in targets if is_conv1d(modules[name]) or isinstance(modules[name], nn.Embedding)]
-    adapter = ResolvedAdapter(
-        rank,
-        alpha,
-        spec.dropout,
-        tuple(targets),
-        tuple(trained),
-        tuple(name for name in saved if not _is_within(name.rpartition(".")[0], saved)),
-        tuple(transposed),
-        _pattern(targets, modules),
-        use_rslora,
+class Sketch(NamedTuple):
+    """A model before it is adapted."""
+
+    modules: dict[str, Any]
+    output: Collection[str] = ()  # layers that get no adapter unless the user names them
+    heads: Collection[str] = ()  # modules that are trained whole
+    grown: Collection[str] = ()  # tensors whose vocabulary is not the published one
+    new_tokens: Sequence[int] = ()
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        owned = ((name, module.named_parameters(recurse=False)) for name, module in self.modules.items())
+        return {f"{name}.{attribute}".lstrip("."): value for name, pairs in owned for attribute, value in pairs}
+
+
+def new_adapter(spec: AdapterSpec, sketch: Sketch) -> ResolvedAdapter:
+    trained = _with_tied(
+        sketch.modules, [*sketch.heads, *matching(spec.also_train, sketch.modules, "adapter.also_train")]
     )
-    if spec.weights:
-        _refuse_other_targets(spec, adapter, modules, output, f"adapter.weights={spec.weights}")
+    return _completed(spec, sketch, *named_targets(spec.targets, sketch.modules, sketch.output), trained)
+
+
+def adapter_of_folder(
+    spec: AdapterSpec, folder: PeftFolder, sketch: Sketch, unchanged: Collection[str]
+) -> ResolvedAdapter:
+    """Return the adapter that PEFT would make of the folder. Its tensors in `unchanged` equal the model's own."""
+    config, modules, tensors, parameters = folder.config, sketch.modules, folder.tensors, sketch.parameters
+    _refuse_other_sizes(spec, config["r"], config["lora_alpha"], folder.key)
+    adapted = {name: owner.replace(".base_layer", "") for name in tensors if (owner := adapted_module(name))}
+    whole = {name: name.rpartition(".")[0] for name in tensors if name not in adapted}
+    for name in {*adapted.values(), *whole.values()} - modules.keys():
+        raise StagewiseError(
+            f"{folder.key} is for another model: this one has no module '{name}'. "
+            "Give the model that it was trained on."
+        )
+    owners = {owner for name, owner in adapted.items() if TOKEN_ROWS not in name}
+    named = [name for name in parameters if _ends_with(name, config["target_parameters"])]
+    weights = [name for name in named if name.rpartition(".")[0] in owners]
+    targets = [name for name in modules if name in owners - {weight.rpartition(".")[0] for weight in weights}]
+
+    saved = [name for name in modules if _ends_with(name, config["modules_to_save"])]
+    saved = _outermost([*sketch.heads, *(owner for owner in whole.values() if is_within(owner, saved))])
+    ours = stored_adapter(json.loads((folder.path / DESCRIPTION).read_bytes())) if folder.is_ours else None
+    # PEFT trains a copy of each saved module, which shares no weight with another unless it is told to.
+    stays_tied = config.get("ensure_weight_tying") or (ours and not ours.untied)
+    untied = [] if stays_tied else _tied_within(saved, parameters)
+    also = _with_tied(modules, matching(spec.also_train, modules, "adapter.also_train"))
+    trained = _outermost([*(_with_tied(modules, saved) if stays_tied else saved), *also])
+
+    options = {name: config[name] for name in _OPTIONS if config.get(name) and config[name] != "none"}
+    frozen = [name for name, owner in whole.items() if not (is_within(owner, trained) or name in unchanged)]
+    init = config["init_lora_weights"]
+    has_lasting_effects = init == "mica" or init not in KEEPING_THE_BASE
+    adapter = _completed(
+        dataclasses.replace(spec, dropout=config["lora_dropout"] if spec.dropout is None else spec.dropout),
+        sketch,
+        targets,
+        weights,
+        trained,
+        rank=config["r"],
+        alpha=config["lora_alpha"],
+        use_rslora=bool(config.get("use_rslora")),
+        tokens=_tokens_of(folder, [owner for name, owner in adapted.items() if TOKEN_ROWS in name], modules),
+        replaced=tuple(name for name in frozen if not ("bias" in options and name.endswith(".bias"))),
+        untied=tuple(untied),
+        options=options,
+        initialisation={
+            key: config[key] for key in ("init_lora_weights", "loftq_config") if has_lasting_effects and config.get(key)
+        },
+        tokenizer=str(folder.path) if has_tokenizer(folder.path) else None,
+        vocabulary=modules[""].config.get_text_config().vocab_size if sketch.grown and not sketch.new_tokens else None,
+    )
+    brought = {id(parameters[name]) for name in whole if name in parameters and name not in untied}
+    for name in () if sketch.new_tokens else sketch.grown:
+        if name not in whole and (name in untied or id(parameters[name]) not in brought):
+            raise StagewiseError(
+                f"{folder.key} has another vocabulary than the model, but no {name} for it. Save the adapter with "
+                "save_embedding_layers=True, or give the resized model as model.name."
+            )
+    _refuse_other_targets(spec, adapter, sketch, folder.key)
     return adapter
 
 
-def inherit_adapter(
-    spec: AdapterSpec, stored: ResolvedAdapter, modules: Modules, output: Collection[str], heads: Collection[str]
+def _ends_with(name: str, ends: Sequence[str] | None) -> bool:
+    return any(f".{name}".endswith(f".{end}") for end in ends or ())
+
+
+def _tied_within(saved: Sequence[str], parameters: dict[str, nn.Parameter]) -> list[str]:
+    """Return the parameters of the saved modules that they share with another module."""
+
+    def is_shared(name: str, module: str) -> bool:
+        return any(value is parameters[name] and not is_within(other, [module]) for other, value in parameters.items())
+
+    return [name for module in saved for name in parameters if is_within(name, [module]) and is_shared(name, module)]
+
+
+def _tokens_of(folder: PeftFolder, layers: Sequence[str], modules: dict[str, Any]) -> dict[str, list[int]]:
+    """Return the trained rows of these layers, and of those that are tied to them."""
+    given, tokens = folder.config["trainable_token_indices"], dict[str, list[int]]()
+    for name in layers:
+        by_layer: dict[str, list[int]] = given if isinstance(given, dict) else {name: given}
+        rows = next((rows for end, rows in by_layer.items() if _ends_with(name, [end])), None)
+        if not rows or not all(0 <= row < len(modules[name].weight) for row in rows):
+            raise folder.refusal("trainable_token_indices", f"which are no rows of '{name}'. Give its own model.")
+        tokens = dict.fromkeys(_with_tied(modules, [name]), rows) | tokens | {name: rows}
+    return tokens
+
+
+def _completed(
+    spec: AdapterSpec, sketch: Sketch, targets: list[str], parameters: list[str], trained: list[str], **fields: Any
 ) -> ResolvedAdapter:
+    """Return the adapter with all that follows from its targets. `fields` are those that a PEFT folder gives."""
+    modules = sketch.modules
+    targets, parameters = ([name for name in names if not is_within(name, trained)] for names in (targets, parameters))
+    if not (targets or parameters):
+        raise StagewiseError(
+            "adapter=lora finds no linear layer but the output. Name modules with adapter.targets=[NAME], or train "
+            "the model's own weights with adapter=none."
+        )
+    check_targets(targets, modules)
+    changing = [name for name, module in modules.items() if _has_statistics(module) and not is_within(name, targets)]
+    transposed = [name for name in targets if is_conv1d(modules[name]) or isinstance(modules[name], nn.Embedding)]
+    transposed += [name for name in parameters if getattr(modules[name.rpartition(".")[0]], "is_transposed", False)]
+    adapter = ResolvedAdapter(
+        spec.rank,
+        spec.alpha,
+        spec.dropout or 0.0,
+        tuple(targets),
+        tuple(trained),
+        # PEFT matches a saved module's name against the end of every other module's name.
+        tuple(_outermost([name for name in modules if name and name.endswith((*trained, *changing))])),
+        tuple(transposed),
+        peft_pattern(targets, modules),
+        parameters=tuple(parameters),
+    )
+    adapter = _with_new_tokens(dataclasses.replace(adapter, **fields), sketch)
+    _check(spec, adapter, modules)
+    return adapter
+
+
+def _with_new_tokens(adapter: ResolvedAdapter, sketch: Sketch) -> ResolvedAdapter:
+    """Bring the grown tensors along, and train the new tokens' rows in those that nothing else trains."""
+    if not sketch.new_tokens:
+        return adapter
+    frozen = [name for name in sketch.grown if not is_within(name, adapter.trained)]
+    layers = [name.removesuffix(".weight") for name in frozen if name.endswith(".weight")]
+    if any(name in adapter.targets for name in layers):  # PEFT cannot wrap a layer twice, and LoRA reaches every row
+        layers = []
+    tokens = {name: list(dict.fromkeys([*adapter.tokens.get(name, ()), *sketch.new_tokens])) for name in layers}
+    replaced = tuple(dict.fromkeys([*adapter.replaced, *frozen]))
+    return dataclasses.replace(adapter, tokens=adapter.tokens | tokens, replaced=replaced)
+
+
+def inherit_adapter(spec: AdapterSpec, stored: ResolvedAdapter, sketch: Sketch) -> ResolvedAdapter:
     """Return the adapter of the weights that a run starts from. Only its dropout can change."""
+    modules = sketch.modules
     _refuse_other_sizes(spec, stored.rank, stored.alpha, "the stored adapter")
-    if named := _matching(spec.also_train, modules, "adapter.also_train"):
-        wanted = _with_tied(modules, [*heads, *named, *(stored.trained if spec.weights else ())])
-        added = [name for name in named if not _is_within(name, stored.trained)]
-        for name in [*added, *(name for name in stored.trained if not _is_within(name, wanted))][:1]:
+    if named := matching(spec.also_train, modules, "adapter.also_train"):
+        wanted = [*_with_tied(modules, [*sketch.heads, *named]), *(stored.trained if spec.weights else ())]
+        added = [name for name in named if not is_within(name, stored.trained)]
+        for name in [*added, *(name for name in stored.trained if not is_within(name, wanted))][:1]:
             raise StagewiseError(
                 f"adapter.also_train={show(spec.also_train)}, but the stored adapter was trained "
                 f"{'without' if added else 'with'} '{name}'. Drop adapter.also_train. {_NEW_ADAPTER}"
             )
-    _refuse_other_targets(spec, stored, modules, output, "the stored adapter")
-    if spec.merge:
-        _refuse_merging_shared([name for name in stored.targets if name in modules], modules)
-    return dataclasses.replace(stored, dropout=spec.dropout) if spec.kind != "none" or spec.dropout else stored
+    _refuse_other_targets(spec, stored, sketch, "the stored adapter")
+    adapter = stored if spec.dropout is None else dataclasses.replace(stored, dropout=spec.dropout)
+    _check(spec, adapter, modules)
+    return adapter
 
 
 def _refuse_other_sizes(spec: AdapterSpec, rank: int, alpha: float, owner: str) -> None:
@@ -94,23 +203,31 @@ def _refuse_other_sizes(spec: AdapterSpec, rank: int, alpha: float, owner: str) 
             raise StagewiseError(f"adapter.{key}={value:g}, but {owner} has {was:g}. Set adapter.{key}={was:g}.")
 
 
-def _refuse_other_targets(
-    spec: AdapterSpec, adapter: ResolvedAdapter, modules: Modules, output: Collection[str], owner: str
-) -> None:
+def _refuse_other_targets(spec: AdapterSpec, adapter: ResolvedAdapter, sketch: Sketch, owner: str) -> None:
     if not spec.targets:
         return
-    named, stored = _matching(spec.targets, modules, "adapter.targets") or _all_linear(modules, output), adapter.targets
-    for name in sorted({name for name in named if not _is_within(name, adapter.trained)} ^ {*stored})[:1]:
+    named = {name for names in named_targets(spec.targets, sketch.modules, sketch.output) for name in names}
+    stored = {*adapter.targets, *adapter.parameters}
+    for name in sorted({name for name in named if not is_within(name, adapter.trained)} ^ stored)[:1]:
         how = "also adapts" if name in stored else "does not adapt"
         raise StagewiseError(
             f"adapter.targets={show(spec.targets)}, but {owner} {how} '{name}'. Drop adapter.targets. {_NEW_ADAPTER}"
         )
 
 
-def _refuse_merging_shared(targets: Sequence[str], modules: Modules) -> None:
+def _check(spec: AdapterSpec, adapter: ResolvedAdapter, modules: dict[str, Any]) -> None:
+    if adapter.dropout and adapter.parameters:
+        raise StagewiseError(f"adapter.dropout={adapter.dropout:g}, but PEFT has none for fused experts. Set it to 0.")
+    if not spec.merge:
+        return
+    targets = [name for name in adapter.targets if name in modules]
+    if adapter.options.get("lora_bias") and (name := next((n for n in targets if modules[n].bias is None), None)):
+        raise StagewiseError(f"adapter.merge=true, but the adapter's lora_bias has no place in '{name}'. Drop it.")
+    if hasattr(modules.get(""), "all_tied_weights_keys"):  # a pretrained model's config can untie its weights
+        return
     uses = Counter(id(parameter) for module in modules.values() for parameter in module.parameters(recurse=False))
-    for name in targets:
-        if uses[id(modules[name].weight)] > 1:
+    for name in (*targets, *(name.rpartition(".")[0] for name in adapter.untied)):
+        if any(uses[id(parameter)] > 1 for parameter in modules[name].parameters(recurse=False)):
             raise StagewiseError(
                 f"adapter.merge=true would change the weight of '{name}', which another layer shares. "
                 "Leave it out of adapter.targets, or drop adapter.merge."
@@ -120,16 +237,25 @@ def _refuse_merging_shared(targets: Sequence[str], modules: Modules) -> None:
 def adapt(root: nn.Module, adapter: ResolvedAdapter) -> None:
     """Add the adapter in place. `root` is the model, or holds one of its layers under that layer's full name."""
     modules: dict[str, Any] = dict(root.named_modules())
+    for owner, _, attribute in (name.rpartition(".") for name in adapter.untied):
+        setattr(modules[owner], attribute, nn.Parameter(getattr(modules[owner], attribute).detach().clone()))
     targets = [name for name in adapter.targets if name in modules]
-    if targets:
-        peft = library("peft")
-        config = peft.LoraConfig(**lora_settings(adapter) | {"target_modules": _pattern(targets, modules)})
+    if targets or any(name.rpartition(".")[0] in modules for name in adapter.parameters):
+        peft, tokens = library("peft"), {name: rows for name, rows in adapter.tokens.items() if name in modules}
+        here = {"target_modules": peft_pattern(targets, modules), "trainable_token_indices": tokens or None}
         with warnings.catch_warnings(action="ignore"):  # PEFT warns of settings that it corrects by itself
-            peft.inject_adapter_in_model(config, root)
+            peft.inject_adapter_in_model(peft.LoraConfig(**lora_settings(adapter) | here), root)
     else:
         root.requires_grad_(False)
-    for name in targets:
-        vars(root.get_submodule(name))["is_stagewise_adapter"] = True
+    known = set(modules.values())
+    for module in root.modules():
+        if module not in known and hasattr(type(module), "get_base_layer"):
+            vars(module)["is_stagewise_adapter"] = True
+    for name, parameter in root.named_parameters():
+        if adapter.options.get("bias") == "all" and name.endswith(".bias"):
+            parameter.requires_grad_(True)
+        if adapter.initialisation.get("init_lora_weights") == "mica" and ".lora_B." in name:  # MiCA trains only A
+            parameter.requires_grad_(False)
     for name in modules.keys() & adapter.trained:
         modules[name].requires_grad_(True)
     for module in modules.values():
@@ -137,52 +263,8 @@ def adapt(root: nn.Module, adapter: ResolvedAdapter) -> None:
             module.register_forward_pre_hook(_keep_off_the_fast_path)
 
 
-def _all_linear(modules: Modules, output: Collection[str]) -> list[str]:
-    names = [name for name, module in modules.items() if is_linear(module) and name not in output]
-    return [name for name in names if not _is_never_called(name, modules) and _gives_its_product(modules[name])]
-
-
-def _gives_its_product(module: nn.Module) -> bool:
-    """Return False for transformers' routers and grouped projections, which are a `Linear` only by their class."""
-    if not (isinstance(module, nn.Linear) and type(module).__module__.startswith("transformers.")):
-        return True
-    try:
-        with torch.no_grad():
-            result = module(module.weight.new_zeros(2, 3, module.in_features))
-    except Exception:
-        return False
-    return isinstance(result, Tensor) and result.shape == (2, 3, module.out_features)
-
-
 def _keep_off_the_fast_path(module: nn.Module, inputs: Any) -> None:
     pass
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
-
-
-def _matching(patterns: Sequence[str], modules: Modules, key: str) -> list[str]:
-    if tuple(patterns) == ("all-linear",):  # PEFT's word for the default
-        return []
-    for pattern in patterns:
-        if not any(_matches(name, pattern) for name in modules):
-            ends = dict.fromkeys(name.rpartition(".")[2] for name, part in modules.items() if saved_tensors_of(part))
-            raise StagewiseError(
-                f"{key}={show(patterns)}: the model has no module '{pattern}'. {suggest(pattern, ends)}"
-            )
-    return [name for name in modules if name and any(_matches(name, pattern) for pattern in patterns)]
-
-
-def _is_within(name: str, parents: Collection[str]) -> bool:
-    return any(f"{name}.".startswith(f"{parent}.") for parent in parents)
-
-
-def _is_never_called(name: str, modules: Modules) -> bool:
-    parent, _, last = name.rpartition(".")
-    kind = type(modules.get(parent))
-    is_known = kind.__module__.startswith(("torch.", "transformers."))
-    return is_known and any(kind.__name__.endswith(end) and last in children for end, children in _NEVER_CALLED.items())
 
 
 def _has_statistics(module: nn.Module) -> bool:
@@ -193,47 +275,8 @@ def _with_tied(modules: Modules, trained: Sequence[str]) -> list[str]:
     """Add the modules that are tied to a trained one, since training either changes both."""
     ids = {id(parameter) for name in trained for parameter in modules[name].parameters()}
     tied = [name for name, module in modules.items() if ids & set(map(id, module.parameters(recurse=False)))]
-    names = list(dict.fromkeys([*trained, *tied]))
-    return [name for name in names if not _is_within(name.rpartition(".")[0], names)]
+    return _outermost([*trained, *tied])
 
 
-def _check_targets(spec: AdapterSpec, targets: Sequence[str], modules: Modules) -> None:
-    if not targets:
-        raise StagewiseError(
-            "adapter=lora finds no linear layer but the output. Name modules with adapter.targets=[NAME], or train "
-            "the model's own weights with adapter=none."
-        )
-    for name in targets:
-        module = modules[name]
-        is_convolution = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
-        if not (is_linear(module) or is_convolution or isinstance(module, nn.Embedding)):
-            raise StagewiseError(
-                f"adapter.targets: '{name}' is a {type(module).__name__}, and LoRA adapts linear layers, embeddings "
-                "and convolutions without groups. Name those inside it, or put it in adapter.also_train."
-            )
-        if _is_never_called(name, modules):
-            raise StagewiseError(f"adapter.targets: '{name}' is never called, so an adapter would do nothing. Drop it.")
-        if not _gives_its_product(module):
-            raise StagewiseError(
-                f"adapter.targets: '{name}' is a {type(module).__name__}, which does more than multiply by its weight. "
-                "Drop it, or put it in adapter.also_train."
-            )
-    if spec.merge:
-        _refuse_merging_shared(targets, modules)
-
-
-def _end(name: str, length: int) -> str:
-    return ".".join(name.split(".")[-length:])
-
-
-def _pattern(targets: Sequence[str], modules: Modules) -> list[str] | str:
-    """Return PEFT's `target_modules`. It matches a list by suffix, so use a regex if another module ends alike."""
-    choices = [sorted({_end(name, 1) for name in targets}), list(targets)]
-    # PEFT takes a bare `down_proj` for the fused experts too, wraps those, and so changes their weights' names.
-    if any(map(is_fused_experts, modules.values())):
-        choices[0] = sorted({_end(name, 2 if _end(name, 1) in _OF_EXPERTS else 1) for name in targets})
-    for ends in choices:
-        dotted = tuple(f".{end}" for end in ends)
-        if {name for name in modules if f".{name}".endswith(dotted)} == set(targets):
-            return ends
-    return "|".join(map(re.escape, targets))
+def _outermost(names: Sequence[str]) -> list[str]:
+    return [name for name in dict.fromkeys(names) if not is_within(name.rpartition(".")[0], names)]

@@ -26,7 +26,7 @@ class LayeredBuilder(ModelBuilder):
         self.ties = _merge_overlapping(resolved.tie)
         if resolved.adapter:
             library("peft")  # an import may draw random numbers
-            self.ties = [[_as_adapted(name, resolved.adapter.targets) for name in group] for group in self.ties]
+            self.ties = [list(map(resolved.adapter.wrapped_name, group)) for group in self.ties]
 
     def build(self, layer: Layer, options: BuildOptions = PLAIN) -> BuiltLayer:
         spec = self._specs[layer.name]
@@ -68,11 +68,6 @@ class LayeredModel(nn.Module):
         for layer in self._layers:
             values[layer.name] = child_of(self, *layer.name.split("."))(*(values[name] for name in layer.inputs))
         return values[self._layers[-1].name]
-
-
-def _as_adapted(parameter: str, targets: Sequence[str]) -> str:
-    module, _, attribute = parameter.rpartition(".")
-    return f"{module}.base_layer.{attribute}" if module in targets else parameter
 
 
 def _merge_overlapping(groups: Sequence[Sequence[str]]) -> list[list[str]]:

@@ -62,6 +62,7 @@ def _content_of(builder: ModelBuilder, sample: Any) -> Any:
 
 def _matrices(builder: ModelBuilder, built: BuiltLayer, trains: bool) -> tuple[MatrixProfile, ...]:
     found = {id(weight.parameter): weight for weight in candidates(builder, built.module, trains)}
+    form = builder.resolved.quantization
     return tuple(
         MatrixProfile(
             builder.canonical(weight.name),
@@ -71,6 +72,7 @@ def _matrices(builder: ModelBuilder, built: BuiltLayer, trains: bool) -> tuple[M
             weight.is_quantizable,
             weight.parameter.nbytes,
             weight.is_lookup,
+            form if weight.is_quantizable and (form != "mxfp4" or weight.parameter.dim() == 3) else None,
         )
         for weight in found.values()
     )

@@ -47,6 +47,7 @@ class MatrixProfile:
     is_quantizable: bool
     held_bytes: float
     is_lookup: bool = False  # only some of its rows are read, as of an embedding
+    quantization: str | None = None  # in its file
 
 
 @dataclass

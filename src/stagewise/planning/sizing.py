@@ -8,13 +8,14 @@ from stagewise.planning.plan import Plan, StagePlan
 
 # Worker 0 holds each parameter of another worker three times: its value, its gradient, and a message with one of them.
 MIRROR_COPIES = 3
-_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1.0, "nf4": 0.5 + 4 / 64}
+_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1.0, "nf4": 0.5 + 4 / 64, "mxfp4": 0.5 + 1 / 32}
 
 
 def held_as(profile: ModelProfile, frozen_dtype: str) -> ModelProfile:
     def resized(matrix: MatrixProfile) -> MatrixProfile:
         is_stored = frozen_dtype == "stored" or (frozen_dtype in ("int8", "nf4") and not matrix.is_quantizable)
-        entry_bytes = profile.stored_bytes if is_stored else _BYTES[frozen_dtype]
+        stored_bytes = _BYTES[matrix.quantization] if matrix.quantization else profile.stored_bytes
+        entry_bytes = stored_bytes if is_stored else _BYTES[frozen_dtype]
         return dataclasses.replace(matrix, held_bytes=entry_bytes * matrix.entries) if matrix.is_frozen else matrix
 
     def of_layer(layer: LayerProfile) -> LayerProfile:

@@ -8,7 +8,8 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from stagewise.storage.resolved_model import PretrainedFiles
+from stagewise.storage.peft_format import adapted_module
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedAdapter
 from stagewise.storage.tensor_files import StoredTensor, TensorBytes, index_tensors, write_tensors
 from stagewise.storage.weights import Weights, by_tensor, published_name, write_index
 
@@ -18,12 +19,16 @@ BASES = "base"  # in the run's directory
 class AdapterBase:
     """The config and the frozen weights of an adapter's run."""
 
-    def __init__(self, trained: Weights, pretrained: PretrainedFiles) -> None:
+    def __init__(self, trained: Weights, pretrained: PretrainedFiles, adapter: ResolvedAdapter) -> None:
         frozen, given = trained.description.get("frozen", {}).get("fingerprints", {}), trained.base()
+        # PEFT puts an adapter's own weights in place itself, and repeats its initialisation.
+        residuals = [f"{name}.weight" for name in adapter.targets if adapter.changes_base]
+        of_adapter = {*adapter.replaced, *residuals, *filter(adapted_module, frozen)} - {*pretrained.grown}
+        of_run = {name: stored for name, stored in trained.tensors.items() if name not in of_adapter}
         # As when the run started, `model.weights` wins over the published files wherever it fits.
         others = {
             name: stored
-            for name, stored in ((given.tensors if given else {}) | trained.tensors).items()
+            for name, stored in ((given.tensors if given else {}) | of_run).items()
             if name in frozen and _replaces(stored, pretrained.tensors.get(name))
         }
         # Tied names share one published tensor, and `model.weights` may replace it under only one of them.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import shutil
 from collections import defaultdict
@@ -14,7 +15,7 @@ from stagewise.storage import peft_format
 from stagewise.storage.adapter_base import BASES, AdapterBase
 from stagewise.storage.checkpoints import WEIGHTS, Checkpoint
 from stagewise.storage.files import write_json
-from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedAdapter, ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor, TensorBytes, index_tensors, write_tensors
 from stagewise.storage.weights import (
     DESCRIPTION,
@@ -31,10 +32,12 @@ def export(checkpoint: Checkpoint, folder: Path, pretrained: PretrainedFiles) ->
     """Write the checkpoint's adapter into `folder` if it has one, and otherwise its weights."""
     weights = Weights.of(checkpoint)
     model = ResolvedModel.from_stored(weights.description)
-    with _drafting(folder, pretrained, is_whole=not model.adapter) as draft:
+    with drafting(folder, pretrained, is_whole=not model.adapter) as draft:
         if model.adapter:
-            base = _base_of(weights, folder.parent, pretrained) if model.name else None
-            _write_adapter(draft, index_tensors(checkpoint.files(WEIGHTS)), model, base)
+            base = _base_of(weights, folder.parent, pretrained, model.adapter) if model.name else None
+            brought = [*model.adapter.replaced, *filter(peft_format.adapted_module, weights.tensors)]
+            tensors = {name: weights.tensors[name] for name in brought if name in weights.tensors}
+            _write_adapter(draft, tensors | index_tensors(checkpoint.files(WEIGHTS)), model, base)
             write_json(draft / DESCRIPTION, {"format": FORMAT, **weights.description})
         else:
             _copy_weights(draft, weights)
@@ -56,15 +59,18 @@ def _copy_weights(draft: Path, weights: Weights) -> None:
     _describe(draft, weights.description)
 
 
-def _base_of(weights: Weights, run_dir: Path, pretrained: PretrainedFiles) -> str | None:
+def _base_of(weights: Weights, run_dir: Path, pretrained: PretrainedFiles, adapter: ResolvedAdapter) -> str | None:
     """Return the name from which transformers loads the adapter's base model. Write that model if need be."""
-    base = AdapterBase(weights, pretrained)
+    base = AdapterBase(weights, pretrained, adapter)
     if base.is_published:
         return pretrained.name
+    if pretrained.quantization_config:  # its weights stay as they were published
+        config = json.loads(pretrained.texts["config.json"]) | {"quantization_config": pretrained.quantization_config}
+        pretrained = dataclasses.replace(pretrained, texts=pretrained.texts | {"config.json": json.dumps(config)})
     folder = (run_dir / BASES / base.digest).absolute()
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
-        with _drafting(folder, pretrained, is_whole=True) as draft:
+        with drafting(folder, pretrained, is_whole=True) as draft:
             base.write(draft)
     return str(folder)
 
@@ -80,24 +86,26 @@ def _write_adapter(draft: Path, trained: dict[str, StoredTensor], model: Resolve
     write_json(draft / peft_format.CONFIG, peft_format.adapter_config(model, base))
 
 
-@contextlib.contextmanager
-def drafting_merged(folder: Path, description: dict[str, Any], model: ResolvedModel) -> Iterator[Path]:
-    """Yield the folder that the merged tensors go into, and then describe them as a model without an adapter."""
+def describe_merged(draft: Path, description: dict[str, Any], model: ResolvedModel, published: dict[str, str]) -> None:
+    """Describe merged tensors as a model without an adapter. `published` has their names in the files."""
     reusable = {name: section for name, section in description.get("reusable", {}).items() if name != "adapter"}
     reusable["model"] = {**reusable.get("model", {}), "frozen_dtype": "stored"}
     plain = dataclasses.replace(model, adapter=None, frozen_dtype="stored").to_stored()
-    with _drafting(folder, model.files, is_whole=True) as draft:
-        yield draft
-        _describe(draft, {**description, "model": plain, "reusable": reusable})
+    _describe(draft, {**description, "model": plain, "reusable": reusable, "published": published})
 
 
 def _describe(draft: Path, description: dict[str, Any]) -> None:
     write_json(draft / DESCRIPTION, {"format": 1, **{key: v for key, v in description.items() if key != "frozen"}})
 
 
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.draft")
+
+
 @contextlib.contextmanager
-def _drafting(folder: Path, pretrained: PretrainedFiles, is_whole: bool) -> Iterator[Path]:
-    draft = folder.with_name(f".{folder.name}.draft")
+def drafting(folder: Path, pretrained: PretrainedFiles, is_whole: bool) -> Iterator[Path]:
+    """Yield a folder with the tokenizer's and the config's files, which replaces `folder` if all goes well."""
+    draft = draft_of(folder)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:

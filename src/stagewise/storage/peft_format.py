@@ -3,46 +3,59 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stagewise.errors import StagewiseError
-from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor, index_tensors
+
+if TYPE_CHECKING:
+    from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _TASK_TYPES = {"causal_lm": "CAUSAL_LM", "seq2seq_lm": "SEQ_2_SEQ_LM", "text_classification": "SEQ_CLS"}
-# Each of these makes it another method than plain LoRA.
-_VARIANTS = (
-    *("use_dora", "lora_bias", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters"),
-    *("trainable_token_indices", "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
-)
-_LORA_TENSOR = re.compile(r"(.+)\.lora_(?:embedding_)?[AB](?=\.|$)")
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
+_OF_ADAPTER = re.compile(rf"(.+)\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|{TOKEN_ROWS})(?=\.|$)")
+_WRAPPERS = re.compile(r"(\.token_adapter)?(\.base_layer)+(?=\.)")
+# With a saved module that is an embedding, PEFT also writes its wrapper's own tensors.
+_OF_SAVED_MODULE = re.compile(r"\.(original_module|modules_to_save)\.")
 
 
-def peft_name(name: str, adapter: ResolvedAdapter) -> str | None:
+def peft_name(name: str, adapter: "ResolvedAdapter") -> str | None:
     """Return a tensor's name in PEFT's files, or None if they have no place for it."""
-    if _LORA_TENSOR.match(name):
-        return _PREFIX + re.sub(r"(\.lora_(?:embedding_)?[AB])\.default", r"\1", name)
-    return _PREFIX + name if any(name.startswith(f"{module}.") for module in adapter.saved) else None
+    if found := _OF_ADAPTER.match(name):
+        rest = name.removeprefix(f"{found[0]}.default")
+        return _PREFIX + found[0] + ("" if found[0].endswith("magnitude_vector") else rest)
+    is_bias = adapter.options.get("bias") and name.rpartition(".")[2] == "bias"
+    is_saved = any(name.startswith(f"{module}.") for module in adapter.saved)
+    return _PREFIX + adapter.wrapped_name(name) if is_saved or is_bias or name in adapter.replaced else None
 
 
 def adapted_module(name: str) -> str | None:
-    found = _LORA_TENSOR.match(name)
+    """Return the module that one of an adapter's own tensors lies in, or None for any other tensor."""
+    found = _OF_ADAPTER.match(name)
     return found[1] if found else None
 
 
-def index_adapter(folder: Path) -> dict[str, StoredTensor]:
-    """Return a PEFT folder's tensors, by the names that they have in the adapted model."""
-    return {
-        _LORA_TENSOR.sub(r"\g<0>.default", name.removeprefix(_PREFIX)): stored
-        for name, stored in index_tensors([folder / TENSORS]).items()
-        if ".base_layer." not in name  # PEFT adds the embeddings, unchanged, where they are targets
-    }
+def unwrapped_name(name: str) -> str:
+    return name if adapted_module(name) else _WRAPPERS.sub("", name)
 
 
-def lora_settings(adapter: ResolvedAdapter) -> dict[str, Any]:
+def index_adapter(file: Path) -> dict[str, StoredTensor]:
+    """Return the tensors of PEFT's file, by `ResolvedModel.stored_name`."""
+    tensors = {}
+    for name, stored in index_tensors([file]).items():
+        if not _OF_SAVED_MODULE.search(name):
+            whole = f"{name}.weight" if name.endswith(".lora_magnitude_vector") else name
+            tensors[unwrapped_name(_OF_ADAPTER.sub(r"\g<0>.default", whole.removeprefix(_PREFIX)))] = stored
+    return tensors
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+
+
+def lora_settings(adapter: "ResolvedAdapter") -> dict[str, Any]:
     """Return the adapter's arguments for PEFT's LoraConfig."""
     return {
         "r": adapter.rank,
@@ -50,10 +63,13 @@ def lora_settings(adapter: ResolvedAdapter) -> dict[str, Any]:
         "lora_dropout": adapter.dropout,
         "target_modules": adapter.pattern,
         "use_rslora": adapter.use_rslora,
+        "target_parameters": list(adapter.parameters) or None,
+        "trainable_token_indices": adapter.tokens or None,
+        **adapter.options,
     }
 
 
-def adapter_config(model: ResolvedModel, base: str | None) -> dict[str, Any]:
+def adapter_config(model: "ResolvedModel", base: str | None) -> dict[str, Any]:
     adapter = model.adapter
     assert adapter
     task_type = auto_mapping = None
@@ -69,31 +85,8 @@ def adapter_config(model: ResolvedModel, base: str | None) -> dict[str, Any]:
         "revision": model.revision if base == model.name else None,
         "inference_mode": True,
         "bias": "none",
-        "fan_in_fan_out": adapter.transposed == adapter.targets,
+        "fan_in_fan_out": bool(adapter.targets) and adapter.transposed == adapter.targets,
         "modules_to_save": list(adapter.saved) or None,
         **lora_settings(adapter),
+        **adapter.initialisation,
     }
-
-
-def open_adapter(given: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    key, folder = f"adapter.weights={given}", Path(given).expanduser()
-    folder = folder / "adapter" if (folder / "adapter" / CONFIG).exists() else folder
-    if not ((folder / CONFIG).is_file() and (folder / TENSORS).is_file()):
-        raise StagewiseError(f"{key} lacks {CONFIG} or {TENSORS}. Give a folder that PEFT or a LoRA run wrote.")
-    try:
-        config = json.loads((folder / CONFIG).read_bytes())
-        unsupported = [name for name in _VARIANTS if config.get(name)]
-        unsupported += ["bias"] * (config.get("bias", "none") != "none")
-        unsupported += ["peft_type"] * (config["peft_type"] != "LORA")
-        if not unsupported:
-            config |= {"r": int(config["r"]), "lora_alpha": float(config["lora_alpha"])}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise StagewiseError(f"{key}: its {CONFIG} is damaged ({error!r}). Copy it again.") from None
-    if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
-        unsupported.append("init_lora_weights")  # those change the base model too
-    if unsupported:
-        raise StagewiseError(
-            f"{key} has {unsupported[0]}={config[unsupported[0]]}, and stagewise trains only plain LoRA. "
-            "Merge it into its model with PEFT's merge_and_unload, and start from that."
-        )
-    return config, index_adapter(folder)

@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from stagewise.errors import StagewiseError, listing
-from stagewise.storage.peft_format import adapted_module, open_adapter
+from stagewise.storage.peft_format import TOKEN_ROWS, adapted_module
 from stagewise.storage.resolved_model import ResolvedModel, stored_adapter
 from stagewise.storage.tensor_files import StoredTensor
-from stagewise.storage.weights import Weights, by_tensor, fit_weights
+from stagewise.storage.weights import Weights, by_tensor, fit_weights, overlaid
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The sources of a model's tensors. Later ones win: the model's own files, `base`, `weights`, and `peft_folder`."""
+    """The sources of a model's tensors. Later ones win: the model's own files, `base`, `weights`, and a PEFT folder."""
 
     weights: Weights | None
     base: Weights | None
-    peft_folder: str | None = None
 
     def tensors(
         self,
@@ -37,7 +36,7 @@ class StartingPoint:
                 f"{listing(homeless, most=6)}, which its files hold. Choose other adapter.targets, or adapter=none."
             )
         if self.base:
-            found |= fit_weights(self.base, shapes, ties, True, fix)
+            found = overlaid(found, fit_weights(self.base, shapes, ties, True, fix))
         if self.weights:
             is_adapted = stored_adapter(self.weights.description)
             new = [name for name in shapes if model.adapter and not is_adapted and adapted_module(name)]
@@ -47,9 +46,12 @@ class StartingPoint:
             kept = replace(
                 self.weights, tensors={key: at for key, at in self.weights.tensors.items() if key not in grown}
             )
-            found |= fit_weights(kept, shapes, ties, partial, fix, {*new, *grown, *self.weights.left_out})
-        if self.peft_folder and not (self.weights and is_adapted):  # a stored adapter has trained on from that folder
-            adapter = Weights(f"adapter.weights={self.peft_folder}", open_adapter(self.peft_folder)[1], {})
-            base_names = {name for name in shapes if not adapted_module(name)}
-            found |= fit_weights(adapter, shapes, ties, False, "Give the model that it was trained on.", base_names)
+            found = overlaid(
+                found, fit_weights(kept, shapes, ties, partial, fix, {*new, *grown, *self.weights.left_out})
+            )
+        if model.files.of_adapter and not (self.weights and is_adapted):  # a stored adapter has trained on from those
+            adapter = Weights("the folder of adapter.weights", model.files.of_adapter, {})
+            others = {name for name in shapes if not adapted_module(name) or TOKEN_ROWS in name}
+            fix = "Give the model that it was trained on."
+            found = overlaid(found, fit_weights(adapter, shapes, ties, False, fix, others))
         return found

@@ -22,6 +22,7 @@ DESCRIPTION = "stagewise.json"
 _DESCRIBED = ("model", "seed", "step", "facts", "fitted", "reusable", "frozen")
 PART_SEPARATOR = "<"  # between a tensor's name and that of a stored part, where it is made of several
 LOSS = "(loss)"  # a loss with state counts as a layer of this name
+REFERENCE = "(reference)"  # before the name of a trained parameter's first value, in frozen/
 EXTRA_STATE = "_extra_state"
 LOSS_FOLDER = "loss"
 FURTHER_STATE = "further_state.safetensors"  # in adapter/: what PEFT's file has no place for
@@ -34,12 +35,17 @@ class Weights:
     origin: str  # for messages
     tensors: dict[str, StoredTensor]
     description: dict[str, Any]  # empty, unless stagewise wrote them
+    run_dir: Path | None = None  # of a checkpoint or an adapter, whose frozen/ belongs to them
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Weights":
         description = {key: checkpoint.manifest[key] for key in _DESCRIBED if key in checkpoint.manifest}
         tensors = _kept_frozen(description, checkpoint.path.parent.parent) | index_tensors(checkpoint.files(WEIGHTS))
-        return cls(f"the checkpoint {checkpoint.path}", tensors, description)
+        return cls(f"the checkpoint {checkpoint.path}", tensors, description, checkpoint.path.parent.parent)
+
+    def reference(self) -> dict[str, StoredTensor]:
+        """Return the values that the trained parameters began with, if the run's objective has kept them."""
+        return _kept_frozen(self.description, self.run_dir, of_reference=True) if self.run_dir else {}
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -60,14 +66,16 @@ class Weights:
         return open_weights(moved_to or given)
 
 
-def _kept_frozen(description: dict[str, Any], run_dir: Path) -> dict[str, StoredTensor]:
+def _kept_frozen(description: dict[str, Any], run_dir: Path, of_reference: bool = False) -> dict[str, StoredTensor]:
     """Return the tensors in the run's `frozen/`. The fingerprints guard what replaces a missing or damaged file."""
-    files = description.get("frozen", {}).get("files", {}).items()
+    files = description.get("frozen", {}).get("reference" if of_reference else "files", {}).items()
     paths = {run_dir / FROZEN / Path(name).name: digest for name, digest in files}
+    if of_reference and (lost := [str(path) for path, digest in paths.items() if digest_of_file(path) != digest]):
+        raise StagewiseError(f"{lost[0]} held the run's reference model, and is gone or damaged. Put it back.")
     return index_tensors(path for path, digest in paths.items() if digest_of_file(path) == digest)
 
 
-def open_weights(given: str, key: str = "model.weights") -> Weights:
+def open_weights(given: str, key: str = "model.weights", as_published: bool = False) -> Weights:
     """Open a safetensors file, a folder of them, a checkpoint, or a run directory."""
     path = Path(given).expanduser()
     origin = f"{key}={given}"
@@ -83,7 +91,11 @@ def open_weights(given: str, key: str = "model.weights") -> Weights:
     if not files:
         problem = "holds no .safetensors file" if path.is_dir() else "does not exist"
         raise StagewiseError(f"{origin} {problem}. Give a .safetensors file, or the weights/ folder of a run.")
-    return Weights(origin, index_tensors([*files, *(folder / LOSS_FOLDER).glob("*.safetensors")], True), description)
+    tensors = index_tensors([*files, *(folder / LOSS_FOLDER).glob("*.safetensors")], True)
+    # A merged model has its tensors as transformers saves them, and says which of the model's they are.
+    names = {} if as_published else description.get("published", {})
+    renamed, listed = {key: tensors[name] for key, name in names.items() if name in tensors}, {*names.values()}
+    return Weights(origin, {name: one for name, one in tensors.items() if name not in listed} | renamed, description)
 
 
 def _open_adapter(folder: Path, origin: str) -> Weights:
@@ -91,8 +103,9 @@ def _open_adapter(folder: Path, origin: str) -> Weights:
         raise StagewiseError(
             f"{origin} is an adapter, and no whole model. Give it as adapter=lora adapter.weights=PATH."
         )
-    tensors = index_tensors(folder.glob(FURTHER_STATE)) | peft_format.index_adapter(folder)
-    return Weights(origin, _kept_frozen(description, folder.resolve().parent) | tensors, description)
+    tensors = index_tensors(folder.glob(FURTHER_STATE)) | peft_format.index_adapter(folder / peft_format.TENSORS)
+    run_dir = folder.resolve().parent
+    return Weights(origin, _kept_frozen(description, run_dir) | tensors, description, run_dir)
 
 
 def _contents(folder: Path, origin: str) -> tuple[list[Path], dict[str, Any]]:
@@ -137,6 +150,12 @@ def by_tensor(entries: Mapping[str, StoredTensor]) -> dict[str, dict[str, Stored
     return grouped
 
 
+def overlaid(below: Mapping[str, StoredTensor], above: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Return the entries of both. A tensor that `above` has, whole or in parts, keeps none from `below`."""
+    names = by_tensor(above)
+    return {key: stored for key, stored in below.items() if key.partition(PART_SEPARATOR)[0] not in names} | {**above}
+
+
 def fit_weights(
     weights: Weights,
     shapes: dict[str, list[int]],
@@ -150,6 +169,9 @@ def fit_weights(
     The loss's state is taken where it fits. Weights from elsewhere have none, and another loss may be wanted now.
     The names in `elsewhere` may be missing too.
     """
+    parts = {
+        name: entries for name, entries in by_tensor(weights.tensors).items() if name in shapes and name not in entries
+    }
     stored_as = {canonical.get(name, name): name for name in reversed(shapes) if name in weights.tensors}
     stored_as.update({name: name for name in stored_as if name in weights.tensors})
     found = {
@@ -168,12 +190,12 @@ def fit_weights(
         "is only in the model": [
             f"{name} {shapes[name]}"
             for name in shapes
-            if not (name in found or name in elsewhere or name.startswith(LOSS))
+            if not (name in found or name in parts or name in elsewhere or name.startswith(LOSS))
         ],
         "is only stored": [
             f"{name} {stored.shape}"
             for name, stored in weights.tensors.items()
-            if name not in shapes and not name.startswith(LOSS)
+            if name.partition(PART_SEPARATOR)[0] not in shapes and not name.startswith(LOSS)
         ],
     }
     fitting = {name: stored for name, stored in found.items() if fits(name, stored)}
@@ -184,4 +206,4 @@ def fit_weights(
             if names
         ]
         raise StagewiseError("\n".join([f"The model does not fit {weights.origin}:", *lines, fix]))
-    return fitting
+    return fitting | {key: stored for entries in parts.values() for key, stored in entries.items()}

@@ -39,7 +39,9 @@ class Datasets:
         only_plans = spec.action_traits.scope is Scope.PLAN
         key = f"data.{self._split}"
         conversion = functools.partial(converted_bytes, spec, usable_memory())
-        self.processor = PretrainedSource(spec.model, source, key, only_plans, conversion) if spec.model.name else None
+        self.processor = (
+            PretrainedSource(spec.model, source, key, only_plans, conversion, spec) if spec.model.name else None
+        )
         if fitted is None and self._split != "train" and spec.data.train and takes(source, key, "fitted"):
             self.fitted = getattr(self._open("train").dataset, "fitted", None)
         self.main = self._open(self._split)

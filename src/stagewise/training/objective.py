@@ -23,6 +23,7 @@ from stagewise.model.builder import ModelBuilder
 from stagewise.model.loss import Loss
 from stagewise.planning.plan import Plan
 from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.training.checkpoint.reference import Reference
 from stagewise.training.datasets import Datasets
 
 Forward = Callable[[Microbatches, str], list[Any]]  # runs a pass for a purpose, and returns the summaries
@@ -35,6 +36,8 @@ class Objective:
     model: ResolvedModel
     plan: Plan
     generator: Generator  # `prepare` may generate with it
+    needs_reference = False
+    reference: Reference  # with `needs_reference`; `during` may return its `in_use()`
 
     step = 0  # that is being prepared, or was taken last
     figures: Mapping[str, float] = {}  # what `prepare` has found, for the step's line of metrics

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from stagewise.common.seeding import generator_states, restore_generators
@@ -16,18 +17,21 @@ from stagewise.config.schema import Spec
 from stagewise.config.stored_run import find_weights, with_stored_base
 from stagewise.data.info import DataInfo
 from stagewise.huggingface.conversion import read_tensor, sketch_for
-from stagewise.huggingface.folder import find_folder
+from stagewise.huggingface.folder import CONFIG, find_folder
 from stagewise.huggingface.matching import match_files
 from stagewise.huggingface.saving import load_generation_config, save_merged_from_now
 from stagewise.inspection.resolving import resolve_model
 from stagewise.model.builder import CPU, PLAIN
 from stagewise.model.frozen.choice import round_as_held
-from stagewise.model.shard import ModelShard, parameter_names
+from stagewise.model.profile import profile_model, profile_state
+from stagewise.model.shard import ModelShard
 from stagewise.model.sources import open_builder
+from stagewise.planning.costs import LayerProfile
 from stagewise.storage.checkpoints import find_checkpoint
 from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
 from stagewise.storage.run_directory import ADAPTER, FINAL_WEIGHTS
 from stagewise.storage.starting_point import StartingPoint
+from stagewise.storage.tensor_files import StoredTensor
 from stagewise.storage.weights import DESCRIPTION, Weights, open_weights
 from stagewise.training.checkpoint.frozen import check_fingerprint, fingerprint
 from stagewise.training.checkpoint.tensor_store import read_stored
@@ -48,10 +52,12 @@ def load_unsplit(path: Path) -> nn.Module:
         if weights.left_out and resolved.name:
             name = weights.description["frozen"]["model_name"]
             folders.append(find_folder(name, resolved.revision))
-            tensors = match_files(
-                folders[-1], f"model.name={name}", sketch_for(resolved), bool(resolved.new_tokens)
-            ).tensors
+            tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved), is_resized=True).tensors
             resolved = dataclasses.replace(resolved, files=PretrainedFiles(tensors))
+        elif resolved.name and not resolved.adapter and (find_weights(path) / CONFIG).exists():
+            # Earlier releases did not record which tensors of a merged model are parts of one.
+            tensors = match_files(find_weights(path), f"run_dir={path}", sketch_for(resolved)).tensors
+            weights = dataclasses.replace(weights, tensors=tensors)
         model = _assemble(resolved, weights.description["seed"], weights)
         if resolved.name:
             load_generation_config(model, folders)
@@ -69,26 +75,29 @@ def build_unsplit(spec: Spec, resolved: ResolvedModel | None = None) -> nn.Modul
             spec = fill_from_data(dataclasses.replace(spec, lr_scheduler={}), info.look_up)
             resolved = resolve_model(spec, datasets, batch, info, weights.description if weights else {})
             folders = [datasets.processor.folder] if datasets.processor else []
-        model = _assemble(resolved, spec.seed, weights, spec.adapter.weights)
+        model = _assemble(resolved, spec.seed, weights)
         if folders:
             load_generation_config(model, folders)
         return model.train()
 
 
-def _assemble(resolved: ResolvedModel, seed: int, weights: Weights | None, peft_folder: str | None = None) -> nn.Module:
+def stored_for(resolved: ResolvedModel, weights: Weights | None) -> tuple[list[LayerProfile], dict[str, StoredTensor]]:
+    """Return the model's layers, and the stored tensors that they start from. No weight is allocated."""
+    layers, _ = profile_model(open_builder(resolved, seed=0), torch.zeros(1), run=False)
+    return layers, _found(resolved, weights, layers)
+
+
+def _found(resolved: ResolvedModel, weights: Weights | None, layers: list[LayerProfile]) -> dict[str, StoredTensor]:
+    shapes = {name: list(shape) for layer in layers for name, shape in layer.state.items()}
+    canonical = {name: tie for layer in layers for name, tie in layer.canonical.items()}
+    start, fix = StartingPoint(weights, weights and weights.base()), "Have the layers' classes changed since?"
+    return start.tensors(resolved, shapes, canonical, resolved.partial_weights, fix)
+
+
+def _assemble(resolved: ResolvedModel, seed: int, weights: Weights | None) -> nn.Module:
     builder = open_builder(resolved, seed)
     shard = ModelShard(builder, {layer.name: PLAIN for layer in builder.layers})
-    shapes = {name: list(tensor.shape) for layer in shard.layers for name, tensor in shard.state_of(layer).items()}
-    canonical = {
-        name: tie
-        for built in shard.layers.values()
-        for tie, (_, names) in parameter_names(builder, built).items()
-        for name in names
-    }
-    start = StartingPoint(weights, weights and weights.base(), peft_folder)
-    found = start.tensors(
-        resolved, shapes, canonical, resolved.partial_weights, "Have the layers' classes changed since?"
-    )
+    found = _found(resolved, weights, [profile_state(builder, built) for built in shard.layers.values()])
     shard.load(
         lambda name: read_tensor(resolved, resolved.stored_name(name), found, lambda key: read_stored(found[key])),
         warnings.warn,

@@ -31,6 +31,7 @@ from stagewise.planning.device_assignment import DeviceInventory
 from stagewise.training.datasets import Datasets
 from stagewise.training.stopping import logged_message
 from stagewise.transport.link import LinkLost, before_devices
+from stagewise.unsplit.merging import Merge
 from stagewise.worker.data_watch import WatchedDatasets
 from stagewise.worker.kept_imports import import_kept_code
 from stagewise.worker.session import WorkerSession
@@ -84,6 +85,9 @@ class _Worker:
     def _phase(self, text: str) -> None:
         self._control.send(protocol.Phase(text))
 
+    def _progress(self) -> None:
+        self._control.send(protocol.Progress())
+
     def _tell_of_edit(self, path: str) -> None:
         text = f"{shown_path(Path(path))} has changed since the run began. The run keeps the code that it began with."
         self._control.send(protocol.Warn(text))
@@ -130,6 +134,10 @@ class _Worker:
                 return session.measure_layers(order.profile)
             case protocol.RunAction() if session:
                 return session.run_action(order, self._datasets)
+            case protocol.Merge():
+                merge = Merge(order.model, order.profile.layers, order.stored, order.profile.behaviour.changed)
+                merge.write_weights(Path(order.folder), order.description, self._progress)
+                return protocol.Written()
             case protocol.Conclude() if session:
                 session.conclude(order)
                 return None

@@ -25,13 +25,13 @@ class Candidate:
     is_quantizable: bool
     is_lookup: bool
 
-    def form(self, wanted: str, stored: torch.dtype) -> str | None:
+    def form(self, wanted: str, stored_bytes: int | None) -> str | None:
         """Return the format to hold the weight in, or None if it stays as the layer built it."""
         if not self.is_frozen or wanted == "fp32":
             return None
         if wanted == "bf16" or (wanted != "stored" and self.is_quantizable):
             return wanted
-        return "stored" if stored.is_floating_point and stored.itemsize < self.parameter.element_size() else None
+        return "stored" if stored_bytes and stored_bytes < self.parameter.element_size() else None
 
 
 def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterator[Candidate]:
@@ -77,7 +77,7 @@ def round_as_held(builder: ModelBuilder, model: nn.Module, trains: bool) -> None
     wanted, done = builder.resolved.frozen_dtype, set[int]()
     for candidate in candidates(builder, model, trains) if wanted not in ("stored", "fp32") else ():
         weight: Tensor = candidate.parameter
-        if id(weight) not in done and candidate.form(wanted, weight.dtype):
+        if id(weight) not in done and candidate.form(wanted, None):
             matrix = compact(weight, wanted, CPU)
             weight.copy_(matrix.rows(0, matrix.shape[0], weight.dtype).view(weight.shape))
         done.add(id(weight))

@@ -19,6 +19,7 @@ from stagewise.storage.checkpoints import OBJECTIVE, OPTIMIZER, OPTIMIZER_SEPARA
 from stagewise.storage.run_directory import FROZEN
 from stagewise.storage.weights import LOSS
 from stagewise.training.checkpoint.optimizer_state import OptimizerRecord, restore_optimizer
+from stagewise.training.checkpoint.reference import Reference
 from stagewise.training.checkpoint.tensor_store import TensorStore
 from stagewise.training.engine import Engine
 from stagewise.training.optim.update import Update
@@ -34,6 +35,7 @@ class Checkpointer:
 
     def __init__(self, engine: Engine, tensors: TensorStore, control: Control) -> None:
         self._engine, self._tensors, self._control = engine, tensors, control
+        self._reference: Reference | None = None
         self._writer: threading.Thread | None = None
         names = [*(name for stage in engine.plan.stages for name in stage.layers), LOSS]
         self._numbers = {name: number for number, name in enumerate(names)}
@@ -41,6 +43,8 @@ class Checkpointer:
     def restore(self, resumed: TrainingState | None) -> None:
         engine, tensors, update = self._engine, self._tensors, self._engine.update
         engine.load_weights()
+        if engine.objective.needs_reference:
+            self._reference = engine.objective.reference = Reference(engine.model, engine.shard, tensors, bool(update))
         if update and resumed:
             update.scale.restore(resumed.loss_scale)
             restore_optimizer(update, resumed, tensors.stored, tensors.read, engine.inexact)
@@ -63,6 +67,8 @@ class Checkpointer:
         report = Saved(command.step, {}, {}, state, frozen.fingerprints(unchanged))
         for number, lot in enumerate(frozen.to_write_once(unchanged)):
             self._write_file(file_name(FROZEN, number, f"worker-{self._engine.rank}"), _serialise(lot), report)
+        for lot in self._reference.to_write_once() if self._reference and not is_copy else ():
+            self._write_file(file_name(FROZEN, self._engine.rank, "reference"), _serialise(lot), report)
         groups = [] if is_copy else list(self._groups(update, report.optimizer_values, unchanged))
         contents = ((name, _serialise(tensors)) for name, tensors in groups)
         size = sum(tensor.nbytes for _, tensors in groups for tensor in tensors.values())

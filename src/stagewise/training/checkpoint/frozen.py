@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from stagewise.devices.allocator import release_freed_memory
 from stagewise.errors import StagewiseError
 from stagewise.huggingface.conversion import read_tensor
-from stagewise.kernels.formats import Floats, compact
-from stagewise.kernels.frozen_weight import FrozenWeight
+from stagewise.kernels.formats import Floats
+from stagewise.kernels.frozen_weight import FrozenWeight, held_as
+from stagewise.kernels.quantized import Published
 from stagewise.model.builder import ModelBuilder
 from stagewise.model.frozen.choice import candidates
 from stagewise.model.shard import ModelShard
+from stagewise.offload.pieces import cut
 from stagewise.offload.streamed import Streamed
 from stagewise.planning.plan import Streaming
-from stagewise.storage.weights import LOSS, PART_SEPARATOR
+from stagewise.storage.tensor_files import StoredTensor
+from stagewise.storage.weights import LOSS, PART_SEPARATOR, by_tensor
 from stagewise.training.checkpoint.streaming import StreamedWeights, add_to_fingerprint
 from stagewise.training.checkpoint.tensor_store import TensorStore, dtype_of
 
@@ -40,7 +43,7 @@ class FrozenWeights:
         self._builder, self._resolved, self._tensors = builder, builder.resolved, tensors
         self._expected, self._written, self._trains = expected, written, trains
         self._lasting = {name.partition(PART_SEPARATOR)[0] for name, stored in tensors.stored.items() if stored.stamp}
-        self._types = {name.partition(PART_SEPARATOR)[0]: dtype_of(stored) for name, stored in tensors.stored.items()}
+        self._stored_bytes = {name: _bytes_an_entry(name, parts) for name, parts in by_tensor(tensors.stored).items()}
         self._fingerprints: dict[int, str] = {}  # this and the next are keyed by each frozen parameter's id
         self._sums: dict[int, list[float]] = {}
         self._loaded: set[str] = set()
@@ -58,7 +61,7 @@ class FrozenWeights:
         for entry in candidates(self._builder, holder, self._trains):
             weight = entry.parameter
             form = entry.form(
-                self._resolved.frozen_dtype, self._types.get(self._resolved.stored_name(entry.name), weight.dtype)
+                self._resolved.frozen_dtype, self._stored_bytes.get(self._resolved.stored_name(entry.name))
             )
             name = self._builder.canonical(entry.name)
             if type(weight) is not nn.Parameter or name in self._written:
@@ -68,7 +71,7 @@ class FrozenWeights:
                 opened = self.streamed.open(self._resolved.stored_name(entry.name), form or "stored", device, whole)
                 matrix, self._fingerprints[id(weight)] = opened
             elif form:
-                matrix = compact(value := whole(), form, device)
+                matrix = held_as(value := whole(), form, device)
                 if self._trains or self._expected:
                     self._fingerprints[id(weight)] = fingerprint(value)
             else:
@@ -133,6 +136,12 @@ class FrozenWeights:
                     yield name, value
 
 
+def _bytes_an_entry(name: str, entries: Mapping[str, StoredTensor]) -> int | None:
+    """Return the size of a stored weight's elements. Whole numbers count only as the codes of a quantized one."""
+    types = [dtype_of(stored) for stored in entries.values()]
+    return min((dtype.itemsize for dtype in types if dtype.is_floating_point or name not in entries), default=None)
+
+
 def check_fingerprint(name: str, found: str, expected: Mapping[str, str]) -> None:
     if expected.get(name, found) != found:
         raise StagewiseError(
@@ -152,7 +161,12 @@ def _values_of(weight: Tensor) -> Tensor:
 
 
 def fingerprint(values: Tensor) -> str:
-    add_to_fingerprint(digest := hashlib.sha256(), values)
+    digest = hashlib.sha256()
+    if isinstance(values, FrozenWeight) and isinstance(values.matrix, Published):
+        for piece in cut(values.matrix):
+            add_to_fingerprint(digest, piece.rows(0, piece.shape[0], values.dtype))
+    else:
+        add_to_fingerprint(digest, values)
     return digest.hexdigest()[:16]
 
 

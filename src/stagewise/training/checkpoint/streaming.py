@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.kernels.formats import Matrix, compact
-from stagewise.kernels.frozen_weight import FrozenWeight
+from stagewise.kernels.frozen_weight import FrozenWeight, dequantized
 from stagewise.model.builder import CPU
 from stagewise.offload.pieces import cut, row_ranges
 from stagewise.offload.store import open_weight
@@ -41,9 +41,9 @@ class StreamedWeights:
             if as_it_is:
                 rows = torch.Size(as_it_is.shape[:-1]).numel()
                 return (converted(tensors.read_rows(name, *ends)) for ends in row_ranges(rows, as_it_is.size))
-            if isinstance(value := whole(), FrozenWeight):  # it was published quantized, and keeps its codes
+            if isinstance(value := whole(), FrozenWeight) and form == "stored":  # it keeps its published codes
                 return (_noted(piece, value.dtype, digest) for piece in cut(value.matrix))
-            flat = value.detach().reshape(-1, value.shape[-1])
+            flat = dequantized(value).detach().reshape(-1, value.shape[-1])
             return (converted(flat[start:stop]) for start, stop in row_ranges(len(flat), flat.nbytes))
 
         is_lasting = parts and all(stored.stamp for stored in parts.values())

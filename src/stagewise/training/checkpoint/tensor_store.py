@@ -19,7 +19,7 @@ from stagewise.storage.run_directory import CHECKPOINTS
 from stagewise.storage.tensor_files import CHUNK_BYTES, StoredTensor, read_bytes
 
 _SMALLEST_CACHED_BYTES = 1 << 10
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -47,22 +47,23 @@ def read_stored(stored: StoredTensor) -> Tensor:
 
 
 def dtype_of(stored: StoredTensor) -> torch.dtype:
-    if stored.dtype not in _DTYPES:
-        raise StagewiseError(f"{stored.file} holds a tensor of type {stored.dtype}. Save it as one of {list(_DTYPES)}.")
-    return _DTYPES[stored.dtype]
+    if stored.dtype not in DTYPES:
+        raise StagewiseError(f"{stored.file} holds a tensor of type {stored.dtype}. Save it as one of {list(DTYPES)}.")
+    return DTYPES[stored.dtype]
 
 
 def _assemble(stored: StoredTensor, chunk_at: Callable[[int], bytes]) -> Tensor:
     tensor = torch.empty(stored.shape, dtype=dtype_of(stored))
     if stored.size:
-        raw = _bytes_of(tensor)
+        raw = bytes_of(tensor)
         for offset in range(0, stored.size, CHUNK_BYTES):
             raw[offset : offset + CHUNK_BYTES] = chunk_at(offset)
     return tensor
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Return the tensor's own memory, or a copy if it is not contiguous."""
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _key_of(stored: StoredTensor) -> object:
@@ -71,14 +72,14 @@ def _key_of(stored: StoredTensor) -> object:
 
 def _read_cached(stored: StoredTensor, folder: Path) -> Tensor:
     tensor = read_stored(dataclasses.replace(stored, file=str(folder / "bytes"), start=0))
-    if str(zlib.crc32(_bytes_of(tensor))) != (folder / "crc32").read_text():
+    if str(zlib.crc32(bytes_of(tensor))) != (folder / "crc32").read_text():
         raise ValueError
     return tensor
 
 
 def _write_cached(tensor: Tensor, folder: Path) -> None:
-    (folder / "bytes").write_bytes(_bytes_of(tensor))
-    (folder / "crc32").write_text(str(zlib.crc32(_bytes_of(tensor))))
+    (folder / "bytes").write_bytes(bytes_of(tensor))
+    (folder / "crc32").write_text(str(zlib.crc32(bytes_of(tensor))))
 
 
 class TensorStore:
