@@ -134,6 +134,8 @@ generate:
   temperature: 0.0  # 0 takes the likeliest token; above that, tokens are drawn, as the seed decides
   top_p: null  # draw only among the likeliest tokens that together have this probability. Default: the model's own, or else 1
   config: {}  # changes to the model's generation_config.json, as +generate.config.repetition_penalty=1.1
+  samples: 3  # held-out prompts that a chat model answers before the first step and at each evaluation
+  samples_share: 0.1  # of a run's time that those may take, beyond which they are cut off or left out; null for no limit
 
 plan:
   gflops: null  # what each worker reaches in matrix products, in GFLOP/s. Default: as measured here

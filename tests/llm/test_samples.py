@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 def job(folder, *overrides, model="model"):
     words = ["model=huggingface", f"model.name={folder / model}", "adapter=lora", "data=chat", "data.batch_size=4"]
     words += [f"data.path={folder}/chats.jsonl", f"data.val_path={folder}/held_out.jsonl", "trainer.threads=1"]
-    words += ["trainer.steps=4", "trainer.eval_every=2", "optimizer.lr=0.01", "++generate.samples_share=null"]
+    words += ["trainer.steps=4", "trainer.eval_every=2", "optimizer.lr=0.01", "generate.samples_share=null"]
     return stagewise.compose([*words, f"generate.max_new_tokens={TOKENS}", *overrides])
 
 
@@ -70,7 +70,7 @@ def test_samples_are_transformers_answers_and_change_nothing_that_is_learned(fol
     assert f"step 0  3 samples:\n  prompt     w1 w2\n  answer     {before[0]}" in shown
     assert "% of tokens  val_exact_match" in shown and after[0] in (run / "report.html").read_text()
 
-    stagewise.train(job(folder, *settings, "++generate.samples=0"), plain := tmp_path / "plain")
+    stagewise.train(job(folder, *settings, "generate.samples=0"), plain := tmp_path / "plain")
     assert losses(plain) == losses(run) and not (plain / "samples.jsonl").exists()
     torch.testing.assert_close(adapter_of(plain), adapter_of(run), rtol=0, atol=0)
 

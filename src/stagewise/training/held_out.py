@@ -42,13 +42,15 @@ class HeldOut:
 
     @functools.cached_property
     def samples(self) -> list[Prompt]:
-        """The first few prompts that differ."""
-        found: dict[tuple[int, ...], Prompt] = {}
+        """The first few prompts that differ. One that repeats a reference is taken only for want of others."""
+        wanted, distinct, varied = self._spec.generate.samples, dict[object, Prompt](), dict[object, Prompt]()
         for prompt in () if self._keeps_state else self._prompts(_ROWS_FOR_SAMPLES):
-            if len(found) == self._spec.generate.samples:
+            if len(varied) == wanted:
                 break
-            found.setdefault(tuple(prompt.tokens), prompt)
-        return list(found.values())
+            if distinct.setdefault(tokens := tuple(prompt.tokens), prompt) is prompt:
+                varied.setdefault(prompt.reference or tokens, prompt)
+        chosen = list(varied.values())
+        return (chosen + [prompt for prompt in distinct.values() if prompt not in chosen])[:wanted]
 
     def with_references(self) -> Iterator[Prompt]:
         return (prompt for prompt in self._prompts() if prompt.reference is not None)
