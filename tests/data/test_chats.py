@@ -136,7 +136,7 @@ def test_rows_come_back_however_they_are_laid_out(tmp_path, rows, as_list, offse
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 12))
 def test_micro_batches_hold_each_chat_once_and_are_about_even(lengths, count):
-    groups = balanced_groups(lengths, min(count, len(lengths)))
+    groups = balanced_groups(lengths, [1] * min(count, len(lengths)))
     totals = torch.tensor([sum(lengths[chat] for chat in group) for group in groups])
     assert sorted(chat for group in groups for chat in group) == list(range(len(lengths)))
     assert len(groups) == min(count, len(lengths)) and totals.max() - totals.min() <= max(lengths)

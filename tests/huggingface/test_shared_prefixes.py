@@ -130,3 +130,9 @@ def test_a_prefix_is_computed_once_however_many_micro_batches_need_it():
     assert tokens_computed(mixed, 8, limit=399) == (6400, 8)
     # The trunk has no room for eight prompts, so each stays with its two chats.
     assert tokens_computed([chat(own % 8, own) for own in range(16)], 8) == (2400 + 1600, 8)
+
+
+def test_the_ends_are_short_and_the_middle_no_longer_than_it_would_be():
+    chats = [torch.full((50,), number) for number in range(48)]
+    inputs = Packer(8, 1, ANY, tapers=True).pack(chats, chats).inputs
+    assert [input["input_ids"].numel() for input in inputs] == [100, 200, *[300] * 6, 200, 100]

@@ -16,6 +16,9 @@ from stagewise.data.samples import Array
 
 NO_NODE = -1
 _WORTH_A_TRUNK = 64  # tokens that it must save, since it costs a micro-batch of its own
+# Other stages wait for the first micro-batch and for the last. The next may be twice as long at no more cost.
+_TAPER = (1 / 3, 2 / 3)
+_WORTH_TAPERING = 128  # tokens in a micro-batch
 
 
 class PrefixTree:
@@ -46,10 +49,13 @@ def without_repeats(paths: Sequence[Array]) -> Array:
     return nodes[np.sort(np.unique(nodes, return_index=True)[1])]
 
 
-def divide(units: Sequence[Array], stems: Sequence[Array], count: int, replicas: int) -> tuple[Array, list[list[int]]]:
+def divide(
+    units: Sequence[Array], stems: Sequence[Array], count: int, replicas: int, tapers: bool
+) -> tuple[Array, list[list[int]]]:
     """Return the trunk's nodes, and up to `count` groups of units that have about equally many nodes beyond it.
 
-    A unit has the nodes, with repeats, that must be in one micro-batch. Only its stem may go into the trunk.
+    A unit has the nodes, with repeats, that must be in one micro-batch. Only its stem may go into the trunk. With
+    `tapers`, there may be two more groups, so that those at the ends are short.
     """
     # Neither the trunk nor a group may take more memory than a micro-batch would with nothing shared.
     room = max(*map(len, units), sum(map(len, units)) // count)
@@ -81,7 +87,10 @@ def divide(units: Sequence[Array], stems: Sequence[Array], count: int, replicas:
     if len(trunk) * (min(count, sum(size(bundle) > 0 for bundle in bundles)) - replicas) < _WORTH_A_TRUNK:
         trunk = trunk[:0]
     sizes = list(map(size, bundles))
-    groups = balanced_groups(sizes, min(count, sum(map(bool, sizes))))
+    shares = [1.0] * min(count, filled := sum(map(bool, sizes)))
+    if tapers and not len(trunk) and 2 < count <= filled - 2 and sum(sizes) >= _WORTH_TAPERING * count:
+        shares = [*_TAPER, *shares[2:], *_TAPER]
+    groups = balanced_groups(sizes, shares)
     return trunk, [[unit for bundle in group for unit in bundles[bundle]] for group in groups]
 
 
@@ -93,14 +102,13 @@ def _branches(bundle: list[int], stems: Sequence[Array], depth: int) -> list[lis
     return list(branches.values())
 
 
-def balanced_groups(sizes: Sequence[int], count: int) -> list[list[int]]:
-    """Form `count` groups of similar size. The smallest go first and last, where the other stages wait."""
-    groups: list[list[int]] = [[] for _ in range(count)]
-
-    def total(group: list[int]) -> int:
-        return sum(sizes[member] for member in group)
-
+def balanced_groups(sizes: Sequence[int], shares: Sequence[float]) -> list[list[int]]:
+    """Form groups with sizes in proportion to `shares`. The smallest go first and last, where the other stages wait."""
+    groups: list[list[int]] = [[] for _ in shares]
+    totals = [0] * len(shares)
     for member in sorted(range(len(sizes)), key=lambda member: -sizes[member]):
-        min(groups, key=total).append(member)
-    rising = sorted(groups, key=total)
+        _, chosen = min(((totals[n] + sizes[member]) / share, n) for n, share in enumerate(shares))
+        groups[chosen].append(member)
+        totals[chosen] += sizes[member]
+    rising = [groups[n] for n in sorted(range(len(shares)), key=totals.__getitem__) if groups[n]]
     return [*rising[1::2], *rising[::2][::-1]]

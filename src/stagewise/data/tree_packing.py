@@ -15,11 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stagewise.config.schema import Spec
 from stagewise.data.flat import IGNORED
 from stagewise.data.microbatches import Microbatches
 from stagewise.data.packing import NO_SLOT
 from stagewise.data.prefix_tree import NO_NODE, PrefixTree, common_length, divide, without_repeats
 from stagewise.data.samples import Array
+from stagewise.planning.microbatching import may_choose_for_speed
+from stagewise.storage.resolved_model import ResolvedModel
 
 _SHORTEST_PIECE = 64  # tokens of the trunk that make a micro-batch
 
@@ -39,6 +42,14 @@ class Packer:
     count: int
     replicas: int
     limit: int
+    tapers: bool = False  # as in `divide`
+
+    @classmethod
+    def of_run(cls, spec: Spec, model: ResolvedModel, replicas: int) -> "Packer":
+        """Taper only where a count was not asked for, and on a CPU, where a micro-batch has little fixed cost."""
+        is_piped = spec.partition.replica_size > 1 and replicas == 1 and not torch.accelerator.is_available()
+        tapers = is_piped and may_choose_for_speed(spec) and not model.draws_random
+        return cls(spec.trainer.microbatches, replicas, model.sharing_limit, tapers)
 
     def pack(self, sequences: Sequence[Tensor], labels: Sequence[Tensor], together: int = 1) -> Microbatches:
         """Pack the sequences. If `together` is above 1, each run of that many is scored in one micro-batch."""
@@ -46,7 +57,7 @@ class Packer:
         wanted = [row.numpy() for row in labels]
         units = [range(first, first + together) for first in range(0, len(sequences), together)]
         nodes = [np.concatenate([tree.paths[number] for number in unit]) for unit in units]
-        trunk, groups = divide(nodes, _stems(tree, units, wanted), self.count, self.replicas)
+        trunk, groups = divide(nodes, _stems(tree, units, wanted), self.count, self.replicas, self.tapers)
         members = [[number for unit in group for number in units[unit]] for group in groups]
         branches = [without_repeats([trunk, *(tree.paths[n] for n in group)])[len(trunk) :] for group in members]
         # While the trunk's first piece is computed, the later stages wait. So a piece is no longer than a branch.

@@ -7,7 +7,7 @@ import torch
 
 from stagewise.data.loader import Batch
 from stagewise.data.microbatches import Microbatches
-from stagewise.data.tree_packing import Packer, unpadded
+from stagewise.data.tree_packing import Packer
 from stagewise.huggingface.head import Head
 from stagewise.model.loss import Loss
 from stagewise.training.objective import Objective
@@ -17,8 +17,7 @@ class PackedChats(Objective):
     """Learns what `Supervised` learns from padded chats. The model gives hidden states, and `Head` does the rest."""
 
     def divide(self, batch: Batch) -> Microbatches:
-        packer = Packer(self.spec.trainer.microbatches, self.plan.replicas, self.model.sharing_limit)
-        return packer.pack(*unpadded(batch.input, batch.target))
+        return Packer.of_run(self.spec, self.model, self.plan.replicas).pack(*self.sequences(batch))
 
     def make_loss(self, builder: Any, device: torch.device) -> Loss:
         self._head = Head(builder.model)

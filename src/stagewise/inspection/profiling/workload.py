@@ -37,7 +37,7 @@ def packed_workload(spec: Spec, model: ResolvedModel, datasets: Datasets) -> Wor
         return _generation_workload(spec, datasets)
     objective = open_objective(spec, model)
     objective.open(datasets)
-    packer = Packer(spec.trainer.microbatches, spec.partition.replicas, model.sharing_limit)
+    packer = Packer.of_run(spec, model, spec.partition.replicas)
     batches = list(map(objective.sequences, itertools.islice(datasets.main.batches(), _BATCHES)))
     packed = [packer.pack(*batch) for batch in batches]
     lengths = [[input["input_ids"].numel() for input in batch.inputs] for batch in packed]
