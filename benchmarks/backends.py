@@ -14,7 +14,6 @@ from pathlib import Path
 
 import finetune
 from common import ENVIRONMENT, scratch, spread, step_seconds, train_here
-from support.chats import write_jsonl
 from support.hosts import raised
 from support.runs import TRAIN, Command
 from workloads import OVERRIDES, STEPS, WARM_UP
@@ -35,7 +34,7 @@ def across(hosts, directory, *overrides):
 
 
 def compare(directory, name, rounds, hosts):
-    job, warm_up = finetune.job(directory), finetune.WARM_UP
+    job, warm_up = finetune.job(directory, finetune.chats()), finetune.WARM_UP
     if name != "lora":
         job, warm_up = [*OVERRIDES[name], f"trainer.steps={STEPS[name]}"], WARM_UP[name]
     seconds = defaultdict(list)
@@ -57,6 +56,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print("| work | backend | seconds a step | speed, over rpc |\n|---|---|--:|---|")
     with scratch() as name, raised("lan") if options.lan else contextlib.nullcontext() as hosts:
-        write_jsonl(Path(name, "chats.jsonl"), finetune.chats())
         for workload in options.workloads:
             compare(Path(name), workload, options.rounds, hosts)

@@ -1,181 +1,133 @@
-"""LoRA on SmolLM2-135M and generation, beside TRL and transformers, in alternating rounds on two cores.
+"""LoRA on SmolLM2-135M beside TRL, in alternating rounds on two cores.
 
-python benchmarks/finetune.py [--rounds 3] [--tune] [fp32] [bf16] [link] [generate]
+python benchmarks/finetune.py [--rounds 3] [--steps 3] [--tune] [fp32] [shared] [bf16] [link]
 
-It needs the extra `benchmarks`. `link` needs root, vde-switch and vde-wirefilter. `--tune` tries TRL's settings first.
+`shared` puts one system prompt of 300 tokens before the chats. `link` needs root, vde-switch and vde-wirefilter.
+`--tune` tries TRL's settings first. The contenders' losses must be equal.
 """
 
 import argparse
-import contextlib
 import functools
-import io
-import itertools
 import random
-import re
-import statistics
-import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
+from trl_peer import Timed, compare, fastest, of_run, train_with_trl
 
 import stagewise
 from stagewise.kernels.choice import choose_kernels
 
 import peers
-from common import cloud, scratch, spread, step_seconds, train, train_here
-from support.chats import generated, lora_overrides, write_jsonl
+from common import cloud, scratch, train, train_here
+from support.chats import lora_overrides, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATS, STEPS, WARM_UP, NEW_TOKENS = 16, 4, 1, 48
+CHATS, STEPS, WARM_UP = 16, 3, 1
 WORDS = "the a red fish sings near our old heap of keys while green birds build small houses from paper"
 TRL_SETTINGS = {
-    "padding_free, 4 x 4": {"padding_free": True, "per_device_train_batch_size": 4},
-    "padding_free, 2 x 8": {"padding_free": True, "per_device_train_batch_size": 2},
-    "1 x 16": {"per_device_train_batch_size": 1},
+    "padding_free, 4 at a time": {"padding_free": True, "per_device_train_batch_size": 4},
+    "padded, 2 at a time": {"per_device_train_batch_size": 2},
+    "1 at a time": {"per_device_train_batch_size": 1},
 }
+TRL_BEST = {"fp32": "padded, 2 at a time", "bf16": "padding_free, 4 at a time", "shared": "1 at a time"}
 
 
-def chats():
-    """Of 55 to 200 tokens, and about 100 on average. Every step has these same ones, so all steps are alike."""
+def turn(role, words, chance):
+    return {"role": role, "content": " ".join(chance.choices(WORDS.split(), k=words))}
+
+
+def chats(shared=False, steps=STEPS, every=1):
+    """Short chats for one step that warms up, and then the same ones for each timed step, so that those are alike.
+
+    These have 55 to 200 tokens, about 100 on average, after the shared prompt. Without one, they begin differently.
+    """
     chance = random.Random(0)
+    system = turn("system", 295, chance)
 
-    def turn(role, words):
-        return [{"role": role, "content": " ".join(chance.choices(WORDS.split(), k=words))}]
+    def chat(question, answer, is_shared):
+        opening = [system, turn("user", question + 21, chance)] if is_shared else []
+        opening = opening or [turn("system", question // 2 + 8, chance), turn("user", question // 2 + 8, chance)]
+        return {"messages": [*opening, turn("assistant", answer, chance)]}
 
     answers = [12 + round(125 * (number / (CHATS - 1)) ** 2.5) for number in range(CHATS)]
-    return [{"prompt": turn("user", chance.randint(8, 30)), "completion": turn("assistant", own)} for own in answers]
+    timed = [chat(chance.randint(8, 30), answer, shared) for answer in answers][every // 2 :: every]
+    return [chat(-14, 2, False) for _ in timed] + timed * steps
 
 
-def prompts():
-    topics = ("a heap", "rain", "the moon", "a sorting algorithm that is stable")
-    ways = (
-        "Explain {}.",
-        "Write a long story about {}.",
-        "Describe {} to a child, in detail.",
-        "Write an essay on {}.",
-    )
-    return [way.format(topic) for way, topic in itertools.product(ways, topics)]
-
-
-def trl_step(_rank, _store, directory, settings, precision):
-    import datasets
-    import peft
-    import transformers
-    import trl
-
-    torch.set_num_threads(2)
-    ends = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
-
-    config = trl.SFTConfig(
-        directory,
-        gradient_accumulation_steps=CHATS // settings["per_device_train_batch_size"],
-        model_init_kwargs={"dtype": torch.bfloat16 if precision == "bf16" else torch.float32},
-        **{"use_cpu": True, "bf16": precision == "bf16", "gradient_checkpointing": False, "max_grad_norm": 0},
-        **{
-            "max_steps": STEPS,
-            "save_strategy": "no",
-            "logging_strategy": "no",
-            "disable_tqdm": True,
-            "max_length": None,
-        },
-        **settings,
-    )
-    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        data = datasets.Dataset.from_list(chats())
-        trl.SFTTrainer(MODEL, config, train_dataset=data, peft_config=adapter, callbacks=[Clock()]).train()
-    return (ends[-1] - ends[WARM_UP - 1]) / (STEPS - WARM_UP)
-
-
-def transformers_generate(_rank, _store):
-    """Seconds, and the answers."""
+def trl_steps(_rank, _store, directory, overrides, rows, settings):
     import transformers
 
-    torch.set_num_threads(2)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    asked = [[{"role": "user", "content": prompt}] for prompt in prompts()]
-    given = tokenizer.apply_chat_template(asked, add_generation_prompt=True, padding=True, return_tensors="pt")
-    model.generate(**given, max_new_tokens=2, do_sample=False)
-    began = time.perf_counter()
-    output = model.generate(**given, max_new_tokens=NEW_TOKENS, do_sample=False)[:, given["input_ids"].shape[1] :]
-    return time.perf_counter() - began, tokenizer.batch_decode(output, skip_special_tokens=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+
+    def tokenized(messages):
+        """The answer is trained on up to its end token, and the template's line break after that is not."""
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
+        tokens = tokenizer.apply_chat_template(messages, return_dict=False)[:-1]
+        return {"input_ids": tokens, "labels": [-100] * len(prompt) + tokens[len(prompt) :]}
+
+    rows = [tokenized(row["messages"]) for row in rows]
+    pieces = stagewise.compose(overrides).data.batch_size // settings["per_device_train_batch_size"]
+    settings = settings | {"gradient_accumulation_steps": pieces, "max_length": None}
+    return train_with_trl("SFT", directory, overrides, rows, settings)
 
 
-def job(directory, *overrides):
-    usual = [own for own in lora_overrides(MODEL, directory / "chats.jsonl") if not own.startswith("trainer.")]
-    return [*usual, f"data.batch_size={CHATS}", f"trainer.steps={STEPS}", "trainer.checkpoint_every=1000", *overrides]
+def job(directory, rows, *overrides, size=CHATS):
+    file = write_jsonl(directory / "chats.jsonl", rows)
+    usual = [own for own in lora_overrides(MODEL, file) if not own.startswith("trainer.")]
+    steps = [f"data.batch_size={size}", f"trainer.steps={len(rows) // size}", "trainer.checkpoint_every=1000"]
+    return [*usual, *steps, *overrides]
 
 
-def training_round(directory, precision, settings):
-    """Seconds a step, by contender. The first is the one to beat."""
-    overrides = job(directory, f"trainer.precision={precision}")
-    seconds = {f"TRL ({settings})": peers.run(trl_step, 1, str(directory), TRL_SETTINGS[settings], precision)}
-    seconds["stagewise, 2 workers"] = step_seconds(train_here(directory, *overrides), WARM_UP)
-    alone = [*overrides, "partition=single", "trainer.threads=1", f"trainer.steps={WARM_UP + 2}"]
+def precision_of(part):
+    return "trainer.precision=bf16" if part == "bf16" else "trainer.precision=fp32"
+
+
+def training_round(directory, part, settings, steps):
+    overrides = job(directory, rows := chats(part == "shared", steps), precision_of(part))
+    found = {f"TRL ({settings})": peers.run(trl_steps, 1, directory, overrides, rows, TRL_SETTINGS[settings])}
+    found["stagewise, 2 workers"] = of_run(train_here(directory, *overrides))
+    if part == "shared":
+        apart = train_here(directory, *overrides, "trainer.share_prefixes=false")
+        return found | {"the same, sharing nothing": of_run(apart)}
+    alone = [*overrides, "partition=single", "trainer.threads=1"]
     with ThreadPoolExecutor() as pool:
-        both = [step_seconds(own, WARM_UP) for own in pool.map(lambda _: train(directory, *alone), range(2))]
-    return seconds | {"the limit: two unconnected one-thread runs": 1 / sum(1 / own for own in both)}
+        both = [of_run(own).seconds for own in pool.map(lambda _: train(directory, *alone), range(2))]
+    return found | {"the limit: two unconnected one-thread runs": Timed(1 / sum(1 / own for own in both))}
+
+
+def trl_trial(directory, part, settings):
+    """One step on a quarter of the chats."""
+    overrides = job(directory, rows := chats(part == "shared", 1, 4), precision_of(part), size=CHATS // 4)
+    return peers.run(trl_steps, 1, directory, overrides, rows, settings)
 
 
 def link_round(directory):
-    local = step_seconds(train_here(directory, *job(directory)), WARM_UP)
+    local = of_run(train_here(directory, *job(directory, chats())))
     with cloud(directory, DELAY_MS="20", RATE="100mbit") as (prefix, overrides):
-        remote = step_seconds(train(directory, *job(directory, *overrides), prefix=prefix), WARM_UP)
+        remote = of_run(train(directory, *job(directory, chats(), *overrides), prefix=prefix))
     return {"stagewise, local": local, "stagewise, across 20 ms and 100 Mbit/s": remote}
 
 
-def generating_round(directory):
-    theirs, answers = peers.run(transformers_generate, 1)
-    file = write_jsonl(directory / "prompts.jsonl", ({"prompt": own} for own in prompts()))
-    overrides = ["action=generate", "model=huggingface", f"model.name={MODEL}", f"data.path={file}"]
-    with contextlib.redirect_stdout(shown := io.StringIO()):
-        run = stagewise.train(
-            stagewise.compose([*overrides, f"generate.max_new_tokens={NEW_TOKENS}"]), directory / "run"
-        )
-    assert [line["text"] for line in generated(run.run_dir)] == answers
-    tokens, rate = re.search(r"Wrote ([\d,]+) tokens.* at ([\d,.]+) tokens/s", shown.getvalue()).groups()
-    return {"transformers": theirs, "stagewise, 2 workers": int(tokens.replace(",", "")) / float(rate.replace(",", ""))}
-
-
-def best_of_trl(directory, precision):
-    seconds = {name: peers.run(trl_step, 1, str(directory), own, precision) for name, own in TRL_SETTINGS.items()}
-    print("TRL, seconds a step:", {name: round(own, 2) for name, own in seconds.items()}, flush=True)
-    return min(seconds, key=seconds.get)
-
-
-def compare(directory, part, options):
+def run(directory, part, options):
     if part == "bf16" and choose_kernels("auto", part).upcasts:
         print("\nbf16 is left out, as this CPU has no instructions for it.")
         return
-    one_round = {"link": link_round, "generate": generating_round}.get(part)
-    if not one_round:
-        settings = best_of_trl(directory, part) if options.tune else next(iter(TRL_SETTINGS))
-        one_round = functools.partial(training_round, precision=part, settings=settings)
-    seconds = defaultdict(list)
-    for _ in range(options.rounds):
-        for label, own in one_round(directory).items():
-            seconds[label].append(own)
-    print(f"\n| {part} | seconds | speed, over the first |\n|---|--:|---|")
-    for label, own in seconds.items():
-        ratios = [first / this for first, this in zip(next(iter(seconds.values())), own, strict=True)]
-        print(f"| {label} | {statistics.median(own):.2f} | {spread(ratios)} |", flush=True)
+    if part == "link":
+        one_round = functools.partial(link_round, directory)
+    else:
+        best = fastest(TRL_SETTINGS, functools.partial(trl_trial, directory, part)) if options.tune else TRL_BEST[part]
+        one_round = functools.partial(training_round, directory, part, best, options.steps)
+    compare(part, one_round, options.rounds, tolerance=0.05 if part == "bf16" else 1e-3)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["fp32", "bf16", "link", "generate"])
+    parser.add_argument("parts", nargs="*", default=["fp32", "shared", "bf16", "link"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--tune", action="store_true")
     options = parser.parse_args()
     print(choose_kernels("auto", "fp32"))
     with scratch() as name:
-        write_jsonl(Path(name, "chats.jsonl"), chats())
         for part in options.parts:
-            compare(Path(name), part, options)
+            run(Path(name), part, options)
