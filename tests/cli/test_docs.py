@@ -25,7 +25,7 @@ PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "READ
 ELSEWHERE = re.compile(r"topology=(slurm|manual|cloud|ssh)|action=serve|-sc install")  # tests of their own run these
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TAKES_MINUTES = re.compile(r"experiment=fashion_mnist|experiment=chat|model=huggingface")
+TAKES_MINUTES = re.compile(r"experiment=(fashion_mnist|chat|dpo|grpo)|model=huggingface")
 
 
 def examples(text):
@@ -83,6 +83,8 @@ def run_train_py(monkeypatch, words):
     need(FASHION_MNIST not in line or os.path.isdir(FASHION_MNIST), "needs Debian's dataset-fashion-mnist")
     if "experiment=chat" in words:
         words = [*words, "data.batch_size=2", "data.val=null", "trainer.eval_every=null"]
+    if {"experiment=dpo", "experiment=grpo"} & set(words):
+        words = [*words, f"model.name={SMOLLM2}", "data.batch_size=1", "data.val=null", "trainer.eval_every=null"]
     if {"action=generate", "action=chat"} & set(words) and "max_new_tokens" not in line:
         words = [*words, "generate.max_new_tokens=8"]  # after two steps, a model may not know to stop
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello!\n"))

@@ -1,6 +1,8 @@
 """`data=lab_chats`: made-up chats about where a lab keeps its instruments. No model can know that untrained."""
 
+import itertools
 import random
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +34,12 @@ _QUESTIONS = (
     "Tell me where the {} is, please.",
     "I am new here and cannot find the {}.",
 )
+_HELD_OUT_QUESTIONS = (
+    "Which room has the {}?",
+    "Do you know where they put the {}?",
+    "I am looking for the {}.",
+    "Help me to locate the {}.",
+)
 _COUNTS = {"train": 640, "val": 32}
 
 
@@ -46,7 +54,7 @@ def lab_chats(
     if path is not None:
         raise StagewiseError(f"data.path={path}, but data=lab_chats reads no file. Add data=chat.")
     processor = language_model(processor)
-    rows = [("data=lab_chats", row) for row in conversations(split)]
+    rows = [("data=lab_chats", row) for row in {"dpo": pairs, "grpo": tasks}.get(rows_for, conversations)(split)]
     template, record = chosen_template(processor.template, None, None, own_fitted(fitted, "chat"))
     reading = Reading(template, record, processor.max_length, Columns(), purpose=rows_for)
     store = reading.store(repr(rows), lambda: [rows])
@@ -66,3 +74,33 @@ def conversations(split: str) -> list[dict[str, Any]]:
             messages.append({"role": "assistant", "content": f"The {thing} is {PLACES[thing]}."})
         rows.append({"messages": messages})
     return rows
+
+
+def tasks(split: str) -> list[dict[str, Any]]:
+    """Return rows with a `prompt`, and the `thing` that it asks for. Held-out ones are worded as no other is."""
+    questions = itertools.product(_HELD_OUT_QUESTIONS if split == "val" else _QUESTIONS, PLACES)
+    return [{"prompt": [{"role": "user", "content": form.format(thing)}], "thing": thing} for form, thing in questions]
+
+
+def pairs(split: str) -> list[dict[str, Any]]:
+    """Return each task with the right place as its chosen answer, and with each other place as a rejected one."""
+
+    def answer(place: str) -> list[dict[str, str]]:
+        return [{"role": "assistant", "content": f"It is {place}."}]
+
+    return [
+        {"prompt": task["prompt"], "chosen": answer(PLACES[task["thing"]]), "rejected": answer(place)}
+        for task in tasks(split)
+        for thing, place in PLACES.items()
+        if thing != task["thing"]
+    ]
+
+
+def names_the_thing(completions: list[Any], thing: list[str], **_: Any) -> list[float]:
+    """Reward an answer that says what it is about."""
+    return [float(name in answer[0]["content"].lower()) for answer, name in zip(completions, thing, strict=True)]
+
+
+def is_one_sentence(completions: list[Any], **_: Any) -> list[float]:
+    """Reward an answer that is one whole sentence."""
+    return [float(bool(re.fullmatch(r"[^.!?]+\.", answer[0]["content"].strip()))) for answer in completions]
