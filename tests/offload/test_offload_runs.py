@@ -2,12 +2,17 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
 
 import stagewise
+from stagewise.config.spec import make_spec
+from stagewise.huggingface.folder import find_folder
+from stagewise.planning.sizing import converted_bytes
 from stagewise.storage import weight_disk
 
 from support.chats import (
@@ -113,3 +118,26 @@ def test_the_plan_streams_only_what_does_not_fit(tmp_path, capfd, monkeypatch):
     assert "will not fit" in planned("partition.memory_gb=2.5", "model.offload=never").err
     monkeypatch.setattr(weight_disk, "space", lambda: (10**8, 0))
     assert "has 100 MB free" in planned("partition.memory_gb=1.5", "model.frozen_dtype=int8").err
+
+
+@pytest.mark.parametrize(
+    ("size", "overrides", "words"),
+    [
+        (1e16, [], "is a download of 1e+04 TB, and the disk"),
+        (4e9, ["model.frozen_dtype=nf4", "partition.memory_gb=0.1"], "at least 925 MB of it will be streamed"),
+    ],
+)
+def test_too_little_disk_is_refused_before_the_download(tmp_path, monkeypatch, size, overrides, words):
+    (snapshot := tmp_path / "models--lab--large/snapshots" / ("a" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+
+    def hub(name, allow_patterns, dry_run=False, **_):
+        assert dry_run or "model.safetensors" not in str(allow_patterns).replace("\\", "")
+        return [SimpleNamespace(file_size=size, will_download=True)] if dry_run else snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
+    monkeypatch.setattr(weight_disk, "space", lambda: (10**8, 0))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**12))
+    spec = make_spec(stagewise.compose(overrides))
+    with pytest.raises(stagewise.StagewiseError, match=re.escape(words)):
+        find_folder("lab/large", conversion=lambda stored: converted_bytes(spec, 1e12, stored, 2))

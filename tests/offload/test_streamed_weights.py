@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from stagewise.errors import WeightsLost
-from stagewise.kernels.formats import compact
-from stagewise.kernels.frozen_weight import FrozenWeight
+from stagewise.kernels.frozen_weight import FrozenWeight, held_as
+from stagewise.kernels.quantized import EightBits, Mxfp4
 from stagewise.kernels.routing import route_frozen
 from stagewise.model.builder import CPU
 from stagewise.offload import pieces
@@ -44,22 +44,30 @@ def converted():
     return sorted(weight_disk.folder().glob("*.bin"))
 
 
-@settings(max_examples=40)
+def published(form):
+    codes = torch.randint(256, (3, 50, 4, 16), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    if form == "mxfp4":
+        return FrozenWeight(Mxfp4(codes, torch.full((3, 50, 4), 122, dtype=torch.uint8)), (3, 128, 50), torch.float32)
+    matrix = EightBits(codes.view(torch.int8).view(150, 64), torch.linspace(0.001, 0.01, 150)[:, None], (150, 64))
+    return FrozenWeight(matrix, matrix.shape, torch.float32)
+
+
+@settings(max_examples=60)
 @given(
     form=st.sampled_from(["stored", "bf16", "int8", "nf4"]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     shape=st.sampled_from([(5, 3), (130, 33), (300, 64), (3, 70, 20)]),
-    source=st.sampled_from(["file", "memory", "quantized"]),
+    source=st.sampled_from(["file", "memory", "int8", "mxfp4"]),
     window=st.sampled_from([0, 10_000, 1 << 20]),
 )
 def test_products_rows_and_fingerprints_are_the_resident_ones(tmp_path_factory, form, dtype, shape, source, window):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     save_file({"w" if source == "file" else "other": values}, file := tmp_path_factory.mktemp("t") / "w.safetensors")
-    resident = compact(values, form, CPU)
-    whole = FrozenWeight(compact(values, form, CPU), shape, torch.float32) if source == "quantized" else values
+    whole = values if source in ("file", "memory") else published(source)
+    resident = held_as(whole, form, CPU)
     streamed, found = opened(file, window).open("w", form, CPU, lambda: whole)
     (rows, width), expected = resident.shape, resident.rows(0, resident.shape[0], torch.float32)
-    assert found == fingerprint(expected if source == "quantized" else values)
+    assert found == fingerprint(whole)
     assert torch.equal(streamed.rows(1, rows - 1, torch.float32), expected[1:-1])
     assert torch.equal(streamed.take(places := torch.tensor([[rows - 1, 0, 2, 0]]), torch.float32), expected[places])
     left, right = torch.randn(9, width), torch.randn(9, rows)

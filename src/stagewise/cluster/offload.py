@@ -100,7 +100,8 @@ def _typical_machines(pool: HostPool, planner: Planner, plan: Plan, gpu_memory: 
 def _lack_of_space(
     planner: Planner, plan: Plan, ranks: Sequence[int], has_the_files: bool, disk: protocol.DiskMeasured
 ) -> str | None:
-    if has_the_files and planner.spec.model.frozen_dtype in ("stored", "fp32"):
+    is_quantized = any(matrix.quantization for layer in planner.profile.layers for matrix in layer.matrices)
+    if has_the_files and planner.spec.model.frozen_dtype in ("stored", "fp32") and not is_quantized:
         return None  # the weights are read from where they lie
     needed = sum(planner.streamed_bytes(plan, worker) for worker in {rank % plan.replica_size for rank in ranks})
     if needed <= disk.free + disk.kept:

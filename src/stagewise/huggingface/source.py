@@ -42,7 +42,7 @@ class PretrainedSource:
         data: Node,
         data_key: str,
         only_plans: bool = False,
-        conversion: Callable[[int, int], float] = lambda *_: 0,
+        conversion: Callable[[int, int | None], float] = lambda *_: 0,
         run: Spec | None = None,
     ) -> None:
         """Open the model. With `only_plans`, no weights are fetched, and a missing tokenizer is imitated.
@@ -69,7 +69,7 @@ class PretrainedSource:
         self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
         # The weights come last, so that whatever the config rules out is refused before the download.
         if not only_plans:
-            entry_bytes = getattr(self.config.dtype, "itemsize", 4)
+            entry_bytes = None if self.quantization else getattr(self.config.dtype, "itemsize", 4)
             find_folder(spec.name, self.commit, conversion=lambda size: conversion(size, entry_bytes))
         tokenizer_folder, size = adapters_vocabulary(run, self.task, self.config) if run else (None, None)
         self._tokenizer_folder, text_config = tokenizer_folder or self.folder, self.config.get_text_config()

@@ -26,13 +26,16 @@ def held_as(profile: ModelProfile, frozen_dtype: str) -> ModelProfile:
     return dataclasses.replace(profile, layers=tuple(map(of_layer, profile.layers)))
 
 
-def converted_bytes(spec: Spec, memory: float, stored: int, entry_bytes: int) -> float:
-    """Return the least that worker 0's host, of this much memory, writes to stream a model of `stored` bytes."""
+def converted_bytes(spec: Spec, memory: float, stored: int, entry_bytes: int | None) -> float:
+    """Return the least that worker 0's host, of this much memory, writes to stream a model of `stored` bytes.
+
+    `entry_bytes` is the size of an element in its files, or None if they are quantized.
+    """
     model, partition = spec.model, spec.partition
-    if model.offload == "never" or model.frozen_dtype not in ("int8", "nf4"):
+    if model.offload == "never" or (entry_bytes and model.frozen_dtype not in ("int8", "nf4")):
         return 0
     here = partition.replica_size if spec.topology.traits.one_host else 1
-    held = stored / entry_bytes * _BYTES[model.frozen_dtype] * here / partition.replica_size
+    held = stored * (_BYTES[model.frozen_dtype] / entry_bytes if entry_bytes else 1) * here / partition.replica_size
     room = (partition.memory_gb or 0) * 1e9 * here or memory
     return held if model.offload == "always" else max(0.0, held - room)
 
