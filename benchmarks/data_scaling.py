@@ -36,8 +36,8 @@ def make_csv(path: Path, scale: int) -> None:
 def make_chat(path: Path, scale: int) -> None:
     from support.chats import save_chat_model
 
-    row = {"prompt": "w1 w2 w3 " * 20, "completion": "w4 w5 w6 " * 200}
-    path.write_text(f"{json.dumps(row)}\n" * 1000 * scale)
+    rows = ({"prompt": f"{n} " + "w1 w2 w3 " * 20, "completion": "w4 w5 w6 " * 200} for n in range(1000 * scale))
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     save_chat_model(path.with_name("model"))
 
 

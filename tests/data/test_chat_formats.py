@@ -67,6 +67,7 @@ FORMATS = {
         key: (first_answer(**{key: value}), SECOND)
         for key, value in (("weight", 0), ("label", False), ("train", False))
     },
+    "a mark as text": (first_answer(weight="0"), SECOND),
     "masked": (first_answer(masked=True), SECOND),
     "refusal": ({"messages": [Q, {"role": "assistant", "content": None, "refusal": "A", "annotations": []}]}, PLAIN),
     "segments": ({"segments": [{"label": False, "text": "<s>Q"}, {"label": True, "text": "A</s>"}]}, "<s>Q[[A</s>]]"),
@@ -133,6 +134,7 @@ def test_a_row_that_is_marked_bad_is_left_out(model, mark):
         ({"instruction": "Q", "output": "A", "response": "B"}, "response"),
         ({"text": "Good film", "label": 1}, "label"),
         ({"messages": [Q | {"attachment": "P"}, A]}, "attachment"),
+        ({"messages": [Q | {"tools": [FUNCTION]}, A]}, "tools"),  # the template reads only a variable of that name
         ({"messages": [Q, A | {"train_detail": [{"begin_offset": 0}]}]}, "train_detail"),
     ],
 )

@@ -124,6 +124,7 @@ def test_arguments_are_encoded_once(arguments, shown):
     ("body", "given", "words"),
     [
         ("{{ m.content }}", {"messages": [Q, CALL]}, "a tool call of turn 2"),
+        ("{{ m.content }}", {"messages": [Q, CALL | {"weight": 0}, RESULT, A]}, "a tool call of turn 2"),
         (
             CALLS + "{{ m.content if not m.tool_calls }}",
             {"messages": [Q, CALL | {"content": "A"}]},

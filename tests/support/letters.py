@@ -53,6 +53,7 @@ def processor_of(words, stops=(), max_length=4096):
         max_length=max_length,
         positions=max_length,
         only_plans=False,
+        token_range=None,
     )
 
 

@@ -57,7 +57,7 @@ def chat(
             f"data.train_on=all, but objective={rows_for} learns only from answers. Set it to assistant."
         )
     chosen, record = chosen_template(processor.template, template, template_kwargs, learned, rereads=split == "train")
-    names = Columns(columns, ignore_columns, chosen.reads)
+    names = Columns(columns, ignore_columns, chosen.shows)
     reading = Reading(chosen, record, length, names, trains_on_all, rows_for)
     if path is None and processor.only_plans:
         return _imagined(reading)

@@ -58,7 +58,7 @@ class Prompts(IterableDataset[Any]):
         if processor:
             learned = own_fitted(fitted, "chat")
             self.template, self._changes = chosen_template(processor.template, template, template_kwargs, learned)
-            self._columns.template_reads = self.template.reads
+            self._columns.template_shows = self.template.shows
         is_causal, is_conversation = processor and processor.task == "causal_lm", prompt is None and not path
         if is_conversation and not is_causal:
             raise StagewiseError("A conversation needs a causal language model from transformers. Use action=generate.")

@@ -66,8 +66,12 @@ class ChatTemplate:
         return ChatTemplate(self._tokenizer, self._identity, self._stops, text, settings)
 
     def reads(self, name: str) -> bool:
-        """Return whether the template may read a variable, or a message's key, of this name."""
+        """Return whether the template may read a variable of this name."""
         return name in self._names
+
+    def shows(self, role: str, key: str, value: Any) -> bool:
+        """Return whether such a key of a message is meant for the template, and would not be lost on it."""
+        return self.reads(key) and self._dialect.shows(role, key, value)
 
     @functools.cached_property
     def _names(self) -> set[str]:

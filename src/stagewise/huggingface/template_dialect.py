@@ -44,7 +44,7 @@ class Dialect:
     """What one template understands. Each fact is found when a chat first needs it."""
 
     def __init__(self, render: Render, source: str) -> None:
-        self._render, self._source = render, source
+        self._render, self._source, self._shown = render, source, dict[tuple[str, str], bool]()
         forms = itertools.product(([], [{"role": SYSTEM, "content": word(6)}]), (False, True))
         for self._opening, self._wants_parts in forms:
             if ANSWER in self.trial([{"role": ASSISTANT, "content": ANSWER}]):
@@ -70,6 +70,18 @@ class Dialect:
             return self.render(messages, with_prompt, variables)
         except StagewiseError:
             return ""
+
+    def shows(self, role: str, key: str, value: Any) -> bool:
+        """Return whether a key of a message changes the rendering. Its first value settles that."""
+        if (role, key) not in self._shown:
+            message = self.example_result() if role == TOOL else {"role": self._role(role), "content": OTHER}
+            before = {ASSISTANT: self.asked([]), TOOL: self.asked([self.example_call] if role == TOOL else [])}
+            after = [] if role in (USER, ASSISTANT, TOOL) else [{"role": USER, "content": QUESTION}]
+            # A value may also be the one that the template takes by default, so another is tried too.
+            forms = (message, message | {key: value}, message | {key: not value if isinstance(value, bool) else NEXT})
+            texts = [self._tried([*before.get(role, ()), own, *after], False, {}) for own in forms]
+            self._shown[role, key] = texts[1] != texts[0] or texts[2] not in (texts[0], "")
+        return self._shown[role, key]
 
     @functools.cached_property
     def has_system(self) -> bool:

@@ -18,6 +18,7 @@ from stagewise.data.chats.conversation import (
     SYSTEM,
     THINK,
     TRAINED,
+    USER,
     Chat,
     Message,
     split_reasoning,
@@ -29,7 +30,7 @@ from stagewise.huggingface.turn_ends import TurnEnd
 
 _SWITCHES = ("enable_thinking", "thinking")
 _EMPTY_REASONING = re.compile(rf"\s*({THINK}\s*)?{END_THINK}\s*")
-_MOST_SHAPES = 10_000
+_MOST_SHAPES, _MOST_CHECKED_TURNS = 10_000, 200
 _FIX = "Give a template that has it with data.template, or change the row."
 
 
@@ -67,15 +68,20 @@ class Turns:
         self._variables, self._reasoned = variables, dict[int, _Reasoned]()
         messages = [self._escaped(number, message) for number, message in enumerate(chat.messages)]
         self._messages, self._variables = self._dialect.translate(messages, variables)
-        self._shift = len(self._messages) - len(messages)
+        self._shift, self._checked_to = len(self._messages) - len(messages), 0
         counts[JOINED_SYSTEM] += self._shift < 0
 
     def prompt(self, number: int) -> str:
         """Return the prompt from which this message would be generated."""
         history = self._messages[: number + self._shift]
         text = self._render(history, True)
-        if self._is_new(history, None):
-            self._check_prompt(history)
+        self._check(history, None)
+        # Turns that are only context must not be lost either.
+        for earlier in range(self._checked_to, min(len(history), _MOST_CHECKED_TURNS)):
+            if history[earlier]["role"] == ASSISTANT and any(own["role"] == USER for own in history[:earlier]):
+                self._check(history[:earlier], None)
+                self._check(history[:earlier], history[earlier])
+        self._checked_to = len(history)
         return text
 
     def whole(self, number: int) -> str:
@@ -101,8 +107,7 @@ class Turns:
             elif OTHER not in self._after(_stand_ins(history), _stand_in_answer(message, (opening, closing))):
                 message, reasoning = rest, reasoned.text
         text = self._render([*history, message], False)
-        if self._is_new(history, message):
-            self._check_answer(history, message)
+        self._check(history, message)
         text = text[len(prompt) :] if text.startswith(prompt) else self._after(_stand_ins(history), message)
         if reasoning:
             text = text[empty.end() :] if (empty := _EMPTY_REASONING.match(text)) else text
@@ -163,16 +168,19 @@ class Turns:
             start = text.rindex(END_THINK, 0, start)
         return text[start:]
 
-    def _is_new(self, history: list[Message], answer: Message | None) -> bool:
-        """Return whether this shape of chat has yet to be checked. A refusal ends the run, so it counts from now."""
+    def _check(self, history: list[Message], answer: Message | None) -> None:
+        """Check a prompt, or the answer to it, unless one of the same shape has passed."""
         messages = [*history, answer] if answer else history
         shapes = [(own["role"], bool(own["content"]), len(own.get("tool_calls", ()))) for own in messages]
         shape, checked = hash((*shapes, answer is None, *self._variables)), self._grammar.checked
         if shape in checked:
-            return False
+            return
+        if answer:
+            self._check_answer(history, answer)
+        else:
+            self._check_prompt(history)
         if len(checked) < _MOST_SHAPES:
             checked.add(shape)
-        return True
 
     def _check_prompt(self, history: list[Message]) -> None:
         """Refuse a prompt that lacks a message since the last answer. Earlier ones a template may rewrite."""

@@ -26,14 +26,20 @@ _PROSE_WORDS = 40
 
 
 class Columns:
-    """Gives the keys of a row or a message our names. `template_reads` says whether the template reads a key."""
+    """Gives the keys of a row or a message our names.
+
+    `template_shows` says whether a key's value, in a message of some role, changes what the template renders.
+    """
 
     def __init__(
-        self, columns: object = None, ignored: object = None, template_reads: Callable[[str], bool] = lambda _: False
+        self,
+        columns: object = None,
+        ignored: object = None,
+        template_shows: Callable[[str, str, Any], bool] = lambda *_: False,
     ) -> None:
         self.renamed: dict[str, str] = convert(dict[str, str] | None, columns, "data.columns") or {}
         self.ignored: tuple[str, ...] = convert(tuple[str, ...] | None, ignored, "data.ignore_columns") or ()
-        self.template_reads, self.seen = template_reads, set[str]()
+        self.template_shows, self.seen = template_shows, set[str]()
         known = dict.fromkeys((*_OF_ROWS, *_OF_MESSAGES))
         for ours, theirs in self.renamed.items():
             if ours not in known:

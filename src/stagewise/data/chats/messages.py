@@ -73,8 +73,9 @@ def _read_turn(turn: dict[str, Any], role: str, is_call: bool, name: str, column
         raise StagewiseError(f"{name} has reasoning or tool calls, but is not the assistant's. Mend its role.")
     message = {"role": role, "content": content, REASONING: reasoning.strip("\n") or None, "tool_calls": calls or None}
     message[TRAINED] = _is_trained(turn, role, name)
-    kept = [key for key in turn if key in ("name", "tool_call_id") or columns.template_reads(key)]
-    message |= {key: value for key in kept if not is_empty(value := turn.pop(key))}
+    for key, value in list(turn.items()):
+        if not is_empty(value) and (key in ("name", "tool_call_id") or columns.template_shows(role, key, value)):
+            message[key] = turn.pop(key)
     columns.refuse_unread({key: value for key, value in turn.items() if key not in _OF_APIS}, name)
     return [*blocks.results, present(message)]
 
