@@ -95,7 +95,6 @@ def command(home, _):
 def one(home, options):
     """Tokens a second, of one answer"""
     results = {"transformers": theirs([STORY], STORY_TOKENS), "stagewise": ours(home, [STORY], STORY_TOKENS)}
-    results["stagewise, partition=single"] = ours(home, [STORY], STORY_TOKENS, "partition=single")
     rates = agreeing(results)
     if options.llama_cpp:
         rates["llama.cpp, bf16"], text = llama_cpp(home, options.llama_cpp)

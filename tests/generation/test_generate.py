@@ -128,6 +128,19 @@ def test_an_objective_generates_with_the_weights_of_the_moment(tmp_path):
     assert first != last
 
 
+@pytest.mark.long
+def test_a_base_model_stops_at_the_end_token_that_it_was_trained_on(tmp_path):
+    name = save_chat_model(tmp_path / "model", tie_word_embeddings=False, eos_token_id=0)
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "w1", "completion": "w2 w3"}] * 4)
+    job = [*lora_overrides(name, file), "trainer.steps=30", "optimizer.lr=0.02", "adapter.merge=true"]
+    stagewise.train(stagewise.compose([*job, "partition=single"]), run := tmp_path / "run")
+    (line,) = generate(tmp_path / "answer", f"from_run={run}", "generate.prompt=w1", "partition=single")
+    assert (line["text"], line["finish_reason"]) == ("w2 w3", "stop")
+    assert greedy(*open_model(run / "weights"), "w1", 9) == "w2 w3"
+    assert json.loads((run / "adapter" / "generation_config.json").read_text())["eos_token_id"] == [0, 2]
+    assert stagewise.load_model(run).generation_config.eos_token_id == [0, 2]
+
+
 def test_a_system_prompt_a_stop_text_references_and_longrope(tmp_path):
     """Some prompts share the cache, some pass longrope's length while they are answered, and some begin beyond it."""
     rope = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [3.0, 9.0], "factor": 4.0}

@@ -17,6 +17,7 @@ from stagewise.errors import StagewiseError, counted, listing
 from stagewise.huggingface.build import from_config
 from stagewise.huggingface.chat_template import saved_template
 from stagewise.huggingface.conversion import sketch_of
+from stagewise.huggingface.end_tokens import saved_generation_config
 from stagewise.huggingface.folder import CONFIG
 from stagewise.huggingface.loss import WithRouterLoss
 from stagewise.huggingface.matching import Match, match_files, untied_in_files
@@ -66,6 +67,7 @@ def resolve_pretrained(
     if (spec.adapter.kind != "none" or spec.action_traits.generates) and _has_fused_experts(sketch):
         module["experts_implementation"] = "eager"  # the others upcast all experts at once
     texts = {CONFIG: text, **saved_template(fitted, lambda: source.template)}
+    texts |= saved_generation_config(source, fitted)
     new = [name for name, _ in sketch.named_parameters() if name in {*match.new_head, *match.missing}]
     files = PretrainedFiles(
         match.tensors,

@@ -57,4 +57,6 @@ def thaw(run_dir: Path) -> Job:
         )
     restarts = int(os.environ.get(RESTARTS_VARIABLE, 0))
     spec, is_task = convert(Spec, record["spec"]), RESTARTS_VARIABLE in os.environ
+    if is_task:  # a conversation's tasks get a terminal, by which `slurm_step` would take them for a user's shell
+        os.environ.pop("SLURM_PTY_PORT", None)
     return Job(spec, run_dir, tuple(record["command"]), continuing=True, restarts=restarts, is_locked=is_task)
