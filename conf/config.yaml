@@ -23,6 +23,7 @@ defaults:
 seed: 0  # decides initial weights, batch order and dropout
 action: train  # train, evaluate, predict, generate, chat, verify (compare with plain PyTorch), plan (show the cut), doctor (check the network) or serve (on a cloud VM)
 from_run: null  # a run directory or a checkpoint that gives the model, the data settings, the adapter and the (best) weights
+repeat: null  # a run directory to train again from its start, with its whole config and its code
 
 model:
   layers: {}  # name: {_target_: ...}, in order; _repeat_ and _inputs_ are optional
@@ -123,7 +124,7 @@ trainer:
   checkpoint_every: null  # steps between checkpoints, besides one at each new best. Default: as often as takes 2% of the time
   keep_checkpoints: 3  # how many recent checkpoints stay, beside the best
   max_restarts: 3  # restarts after a worker dies, freezes or is cut off
-  resume: null  # a run directory or a checkpoint to go on from
+  resume: null  # a run directory or a checkpoint to go on from, with that run's whole config
   trace_every: null  # time 4 steps in every N for report.html and trace.json; 0 for none. Default: ever more rarely
 
 generate:

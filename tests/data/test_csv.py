@@ -145,7 +145,12 @@ def test_a_number_target_is_scaled_and_unscaled(tmp_path):
     dataset = table(tmp_path, "a,price\n1,100.5\n2,300.5\n", target="price")
     _, y = everything(dataset)
     assert y.tolist() == [[-1], [1]]
-    assert dataset.decode(y) == {"true_price": ["100.5", "300.5"], "price": [100.5, 300.5]}
+    assert dataset.decode(y) == {
+        "index": [0, 1],
+        "a": ["1", "2"],
+        "true_price": ["100.5", "300.5"],
+        "price": [100.5, 300.5],
+    }
 
 
 def test_a_new_file_is_read_with_what_was_fitted(tmp_path):

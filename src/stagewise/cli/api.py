@@ -11,11 +11,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from stagewise.cli.launch import launch
 from stagewise.cluster.job import Job
+from stagewise.cluster.provenance import stored_main_objects
 from stagewise.config.actions import Scope
 from stagewise.config.instantiate import all_targets, locate
 from stagewise.config.resolvers import new_run_dir
 from stagewise.config.schema import Spec
-from stagewise.config.spec import make_spec
+from stagewise.config.spec import make_spec, read_config
 from stagewise.errors import StagewiseError
 from stagewise.storage.result import RunResult
 
@@ -25,12 +26,12 @@ if TYPE_CHECKING:
 
 def train(cfg: DictConfig | Mapping[str, Any], run_dir: str | Path | None = None) -> RunResult:
     """Do what the command line does with this config. Raise StagewiseError if the run fails."""
-    spec = make_spec(cfg)
+    spec, for_recipe = read_config(cfg)
     if spec.action_traits.scope is Scope.SERVER:
         raise StagewiseError("action=serve is for the command line: run `stagewise action=serve`.")
     directory = Path(run_dir or _configured_run_dir(cfg) or new_run_dir("outputs", spec.topology.kind)).absolute()
     hydra_files: dict[str, str] | None = None if HydraConfig.initialized() else {}  # the caller's Hydra wrote its own
-    result = launch(Job(spec, directory, main_objects=_main_objects(spec), hydra_files=hydra_files))
+    result = launch(Job(spec, directory, main_objects=_main_objects(spec), hydra_files=hydra_files, config=for_recipe))
     if result.status == "failed":
         raise StagewiseError(result.error)
     return result
@@ -45,6 +46,9 @@ def _configured_run_dir(cfg: DictConfig | Mapping[str, Any]) -> str | None:
 def _main_objects(spec: Spec) -> bytes:
     """Pickle the targets in `__main__` by value, since workers cannot import a notebook."""
     keys = {path: key for key, path in all_targets(spec) if str(path).startswith("__main__.")}
+    is_elsewhere = not all(hasattr(sys.modules["__main__"], path.split(".")[1]) for path in keys)
+    if is_elsewhere and (stored := stored_main_objects(spec)):
+        return stored
     for path, key in keys.items():
         locate(path, key)
         if not spec.topology.traits.one_host:

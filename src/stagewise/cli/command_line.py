@@ -15,6 +15,7 @@ from stagewise._compat.hydra import Hydra, get_args_parser, holding_back_files, 
 from stagewise.config.compose import PRIMARY, hydra_app
 from stagewise.config.from_run import expand_from_run
 from stagewise.config.limits import limited_interpolation
+from stagewise.config.recipe import expand_recipe
 from stagewise.errors import StagewiseError
 from stagewise.version import VERSION
 
@@ -50,7 +51,7 @@ def _config_dir_being_completed(arguments: argparse.Namespace) -> str | None:
 def _dispatch(app: Hydra, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     name, overrides = arguments.config_name or PRIMARY, arguments.overrides
     if not arguments.shell_completion:
-        overrides = arguments.overrides = expand_from_run(overrides)
+        overrides = arguments.overrides = expand_recipe(expand_from_run(overrides))
     if arguments.help:
         app.app_help(name, parser, arguments)
     elif arguments.hydra_help:

@@ -11,7 +11,8 @@ from stagewise.cli.launch import await_queued, exit_status, is_unused, launch, r
 from stagewise.cluster.job import Job
 from stagewise.cluster.takeover import move_aside, write_hydra_files
 from stagewise.config.from_run import refuse_untyped
-from stagewise.config.spec import make_spec
+from stagewise.config.recipe import as_typed
+from stagewise.config.spec import read_config
 from stagewise.errors import StagewiseError, shown_path
 from stagewise.report.page import write_sweep_page
 from stagewise.report.sweep import SweepJob, show_sweep, write_sweep
@@ -38,7 +39,7 @@ class Invocation:
         if any(job.result.status == "interrupted" for job in self._jobs):
             raise SystemExit(self.finish())
         run_dir = Path(hydra.runtime.output_dir)
-        overrides = [str(word) for word in OmegaConf.to_container(hydra.overrides.task) or ()]  # as typed: unresolved
+        overrides = as_typed([str(word) for word in OmegaConf.to_container(hydra.overrides.task) or ()])  # unresolved
         if hydra.mode == RunMode.MULTIRUN and not self._sweep:
             self._sweep = _SweepDirectory(Path(hydra.sweep.dir).absolute(), hydra_files)
         job = SweepJob(len(self._jobs), overrides, RunResult(run_dir, "failed"))
@@ -55,10 +56,10 @@ class Invocation:
         return job.result.objective
 
     def _launch(self, config: DictConfig, job: SweepJob, hydra_files: dict[str, str]) -> RunResult:
-        refuse_untyped(config.get("from_run"), job.overrides)
-        spec, run_dir = make_spec(config), job.result.run_dir
+        refuse_untyped(config, job.overrides)
+        (spec, for_recipe), run_dir = read_config(config), job.result.run_dir
         command, number = (*self._program, *job.overrides), job.number if self._sweep else None
-        result = launch(Job(spec, run_dir, command, number, hydra_files=hydra_files))
+        result = launch(Job(spec, run_dir, command, number, hydra_files=hydra_files, config=for_recipe))
         self._writes_table = self._writes_table and not result.elsewhere
         if result.status == "submitted" and spec.topology.wait:
             self._queued.append(job)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stagewise.cluster.code_keeping import keeping_code
 from stagewise.cluster.job import Job
+from stagewise.cluster.provenance import finding_earlier_code, stored_main_objects
 from stagewise.cluster.takeover import write_hydra_files
 from stagewise.config.actions import Scope
 from stagewise.config.schema import Spec
@@ -36,7 +37,8 @@ def launch(job: Job) -> RunResult:
 
             refuse_if_queued(job.run_dir)
         topology = importlib.import_module(f"stagewise.cluster.topologies.{_topology_for(job.spec)}")
-        with keeping_code(job):
+        job = dataclasses.replace(job, main_objects=job.main_objects or stored_main_objects(job.spec))
+        with finding_earlier_code(job), keeping_code(job):
             result = topology.run(job, Events(reporter.handle))
     except StagewiseError as error:
         return refuse(job.run_dir, error, may_record and not isinstance(error, DirectoryInUse), job.hydra_files)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from stagewise.cluster.imports import all_own_files
 from stagewise.cluster.job import Job
+from stagewise.cluster.provenance import restore_code
 from stagewise.storage import kept_code
 
 KEPT_CODE = ".code"
@@ -21,6 +22,7 @@ KEPT_CODE = ".code"
 def keeping_code(job: Job) -> Iterator[None]:
     """Make workers that start in this context import the user's files as they are now, or when first found."""
     with _folder_for(job) as folder, kept_code.kept_in(folder):
+        restore_code(job, folder)
         for file in all_own_files(job.spec):
             kept_code.keep(file)
         yield

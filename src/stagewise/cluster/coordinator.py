@@ -12,6 +12,7 @@ from stagewise.cluster.job import Job
 from stagewise.cluster.network import LinksFailed
 from stagewise.cluster.offload import fit_to_memory
 from stagewise.cluster.planning import check_fit, choose_plan
+from stagewise.cluster.provenance import Provenance
 from stagewise.cluster.recut import Recutter
 from stagewise.cluster.restarts import Restarts
 from stagewise.cluster.resume import ResumeSource, past_the_end, with_seed
@@ -42,6 +43,7 @@ from stagewise.storage.checkpoints import CheckpointFolder
 from stagewise.storage.lock import locked
 from stagewise.storage.result import RunResult
 from stagewise.storage.run_directory import CHECKPOINTS
+from stagewise.storage.unfinished import DATASETS
 
 _LAST_WORDS_SECONDS = 2.0
 
@@ -65,6 +67,7 @@ class Coordinator:
         self._restarts = Restarts(job.spec.trainer.max_restarts, job.restarts)
         self._result = RunResult(job.run_dir, "failed", resumed_from=job.spec.trainer.resume)
         self._recutter = Recutter(job, self._pool, topology, events)
+        self._provenance = Provenance(job)
         self._is_restart = self._is_announced = self._has_begun = False
         self._current: Attempt | None = None
         # The first attempt finds these, and restarts keep them until a host is gone.
@@ -114,6 +117,7 @@ class Coordinator:
         if self._takeover.is_pending:
             self._takeover.confirm()
             self._events.emit(RunAccepted())
+        self._provenance.write()
 
     def _on_ready(self, group: WorkerGroup) -> None:
         self._accept()
@@ -258,7 +262,7 @@ class Coordinator:
             self._events.note(f"Using the checkpoint's seed={spec.seed}.")
         self._events.emit(protocol.Phase("Starting worker 0"))
         neighbours = start_early(self._pool, spec, source.start)
-        facts = trained.get("facts", {}) | self._going_on.facts
+        facts = self._provenance.facts | trained.get("facts", {}) | self._going_on.facts
         self._pool.send(protocol.Inspect(0, spec, facts, trained.get("fitted"), source.start))
         doing = "opening the data and checking the model"
         inspection = await_answers(self._pool, protocol.Inspection, [0], spec.timeouts.step, doing)[0]
@@ -302,7 +306,10 @@ class Coordinator:
         self._is_announced = True
 
     def _begin(self, attempt: Attempt, source: ResumeSource, inspection: protocol.Inspection, is_first: bool) -> None:
-        """Take over the outputs that are already written, and say where the action starts."""
+        """Record what the run is made from, take over the outputs already written, and say where it starts."""
+        if not self._has_begun:
+            self._result.model = self._provenance.begin(inspection, attempt.started_from, source.checkpoint)
+            self._result.data = inspection.data_info[DATASETS]
         if not self._has_begun and (note := self._going_on.begin(inspection, attempt.started_from)):
             self._events.note(note)
         checkpoint = source.checkpoint

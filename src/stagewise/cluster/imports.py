@@ -73,7 +73,16 @@ class Imports:
 
 def all_own_files(spec: Spec) -> list[Path]:
     """Return the user's files that any worker imports, worker 0's data, callbacks and rewards included."""
-    return list(Imports(spec, (*_SECTIONS, "data", "callbacks"), packages=False).files.values())
+    return list(_own_files(spec).values())
+
+
+def own_import_paths(spec: Spec) -> list[str]:
+    """Return the entries of `sys.path` in which those files lie."""
+    return [str(file.absolute().parents[name.count("/")]) for name, file in _own_files(spec).items()]
+
+
+def _own_files(spec: Spec) -> dict[str, Path]:
+    return Imports(spec, (*_SECTIONS, "data", "callbacks"), packages=False).files
 
 
 def _named_in(spec: Spec, names: Iterable[str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from stagewise.config.schema import Spec
 from stagewise.errors import shown_path
@@ -27,6 +28,7 @@ class Job:
     # What Hydra would have written, by path in the run directory. None where .hydra/ is not this process's to write.
     hydra_files: dict[str, str] | None = field(default=None, repr=False)
     is_locked: bool = False  # the process that started this one holds the directory's lock
+    config: dict[str, Any] = field(default_factory=dict, repr=False)  # as the run's recipe stores it
 
     def resume_command(self, source: Path) -> str:
         # Outputs are added to those that are there.

@@ -7,7 +7,7 @@ from typing import Any
 
 from stagewise.cluster.job import Job
 from stagewise.config.schema import Spec, TrainerSpec
-from stagewise.config.stored_run import open_run
+from stagewise.config.stored_run import is_same_content, open_run
 from stagewise.config.typed import field_types
 from stagewise.errors import StagewiseError
 from stagewise.messages.protocol import Inspection, TrainingState
@@ -138,7 +138,7 @@ def _with_held_out_part(description: dict[str, Any], spec: Spec) -> dict[str, An
     fitted, split = description.get("fitted"), open_run(str(spec.from_run)).split
     if not (split and isinstance(fitted, dict) and isinstance(fitted.get("split"), dict)):
         return description
-    if (spec.data.val or {}).get("val_path") or fitted["split"].get("fingerprint") == split.get("fingerprint"):
+    if (spec.data.val or {}).get("val_path") or is_same_content(fitted["split"], split):
         return description
     return description | {"fitted": fitted | {"split": split}}
 

@@ -127,7 +127,9 @@ class WorkerGroup:
         if rank:  # only worker 0 has any business with the data, the callbacks and the model's files
             no_data = dataclasses.replace(spec.data, train=None, val=None, predict=None, collate=None, sampler=None)
             no_prompt = dataclasses.replace(spec.generate, prompt=None)
-            spec = dataclasses.replace(spec, data=no_data, generate=no_prompt, callbacks={}, reusable={}, from_run=None)
+            spec = dataclasses.replace(
+                spec, data=no_data, generate=no_prompt, callbacks={}, reusable={}, from_run=None, repeat=None
+            )
             model = dataclasses.replace(model, files=PretrainedFiles(), notes=())
         return protocol.Connect(
             rank,

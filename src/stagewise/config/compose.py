@@ -18,6 +18,7 @@ from stagewise._compat.hydra import ConfigLoaderImpl, Hydra, SourcesRegistry, cr
 from stagewise.config.from_run import OPTION, expand_from_run, refuse_untyped
 from stagewise.config.keys import flat_keys
 from stagewise.config.limits import check_overrides, limited_includes, limited_interpolation
+from stagewise.config.recipe import expand_recipe
 from stagewise.config.resolvers import register_resolvers
 from stagewise.config.user_files import UserConfigSource
 from stagewise.errors import StagewiseError, suggest
@@ -45,8 +46,8 @@ class _QuickHelp(Hydra):
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
     """Return the config that `stagewise --config-dir CONFIG_DIR OVERRIDES...` would run."""
     with hydra_app(config_dir, overrides) as app:
-        config = _compose(app, expand_from_run(overrides))
-        refuse_untyped(config.get("from_run"), overrides)
+        config = _compose(app, expand_recipe(expand_from_run(overrides)))
+        refuse_untyped(config, overrides)
         return config
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig
 
 from stagewise.config.actions import ACTIONS
 from stagewise.config.stored_run import open_run
@@ -73,10 +74,11 @@ def expand_from_run(overrides: Sequence[str]) -> list[str]:
     return [*implied, *overrides]
 
 
-def refuse_untyped(from_run: object, overrides: Sequence[str]) -> None:
-    """Refuse `from_run` in a config file. It chooses options, which Hydra does before it reads a file's keys."""
-    if from_run and not any(word.lstrip("+").startswith("from_run=") for word in overrides):
-        raise StagewiseError(f"from_run is set in a config file, where it does nothing. Type from_run={from_run}.")
+def refuse_untyped(config: DictConfig, overrides: Sequence[str]) -> None:
+    """Refuse `from_run` and `repeat` in a config file. They choose options, which Hydra does before it reads keys."""
+    for key in ("from_run", "repeat"):
+        if (given := config.get(key)) and key not in typed_values(overrides):
+            raise StagewiseError(f"{key} is set in a config file, where it does nothing. Type {key}={given}.")
 
 
 def typed_values(overrides: Sequence[str]) -> dict[str, str]:
@@ -87,8 +89,8 @@ def path_in(typed: Mapping[str, str], key: str) -> str | None:
     if key not in typed:
         return None
     (parsed,) = OverridesParser.create().parse_overrides([f"{key}={typed[key]}"])
-    if parsed.is_sweep_override() and key == "from_run":
-        raise StagewiseError(f"from_run={typed[key]} names several runs. Give one for each command.")
+    if parsed.is_sweep_override() and key in ("from_run", "repeat"):
+        raise StagewiseError(f"{key}={typed[key]} names several runs. Give one for each command.")
     return None if parsed.is_sweep_override() or parsed.value() in (None, "") else str(parsed.value())
 
 

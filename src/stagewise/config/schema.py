@@ -287,6 +287,7 @@ class Spec:
     metrics: dict[str, Node | None] = dataclasses.field(default_factory=dict)
     objective: Node = dataclasses.field(default_factory=dict)
     from_run: str | None = None
+    repeat: str | None = None
     adapter: AdapterSpec = AdapterSpec()
     generate: GenerateSpec = GenerateSpec()
     plan: EstimateSpec = EstimateSpec()

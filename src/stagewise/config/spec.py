@@ -15,6 +15,7 @@ from stagewise.config.idle_keys import refuse_idle_keys
 from stagewise.config.inherited import Inheritance, settle
 from stagewise.config.keys import flat_keys
 from stagewise.config.limits import limited_interpolation
+from stagewise.config.recipe import storable
 from stagewise.config.resolvers import register_resolvers
 from stagewise.config.schema import Spec
 from stagewise.config.typed import convert, field_types
@@ -24,6 +25,11 @@ _OPEN_SECTIONS = ("objective", "optimizer", "lr_scheduler", "callbacks", "metric
 
 
 def make_spec(config: DictConfig | Mapping[str, Any]) -> Spec:
+    return read_config(config)[0]
+
+
+def read_config(config: DictConfig | Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
+    """Return the spec, and the config as a run's recipe stores it."""
     register_resolvers()
     composed = config if isinstance(config, DictConfig) else OmegaConf.create(dict(config))
     composed = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
@@ -39,7 +45,7 @@ def make_spec(config: DictConfig | Mapping[str, Any]) -> Spec:
             if value == MISSING:
                 raise StagewiseError(f"{key} has no value. Add {key}=... to the command.") from None
         raise StagewiseError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
-    reusable = copy.deepcopy(reusable_sections(written, values))
+    reusable, for_recipe = copy.deepcopy(reusable_sections(written, values)), storable(written, values)
     _drop_variables(values, _mentioned_words(written))
     if str(dict(flat_keys(written)).get("trainer.microbatches")).startswith("${auto:"):
         values["trainer"]["chooses_microbatches"] = True
@@ -47,7 +53,7 @@ def make_spec(config: DictConfig | Mapping[str, Any]) -> Spec:
     check(spec)
     if inheritance:
         refuse_idle_keys(spec, written, inheritance)
-    return spec
+    return spec, for_recipe
 
 
 def _mentioned_words(raw: object) -> set[str]:

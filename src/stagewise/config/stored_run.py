@@ -37,6 +37,12 @@ class StoredRun:
         return split if isinstance(fitted, dict) and isinstance(split := fitted.get("split"), dict) else {}
 
 
+def is_same_content(split: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Tell whether two records of a split are of the same files. Those of older runs cover only sizes and a start."""
+    key = "sha256" if "sha256" in split and "sha256" in other else "fingerprint"
+    return split.get(key) == other.get(key)
+
+
 def find_weights(path: Path, exports: Sequence[str] = ("weights", "adapter")) -> Path:
     """Return the folder of the weights that a path stands for.
 

@@ -1,10 +1,11 @@
 """`data=csv`: a table with one sample in each row, and one column as the target."""
 
+import bisect
 import functools
 import hashlib
-import itertools
 import json
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -104,7 +105,7 @@ def csv_file(
         read,
         facts={"outputs": len(classes) if classes else 1, "target_scale": goal.get("scale")},
         fitted={**learned, "classes": classes} if classes else learned,
-        decode=_Decoder(table, rows, goal, columns, convert(bool, probabilities, "data.probabilities")),
+        decode=_Decoder(table, rows, goal, convert(bool, probabilities, "data.probabilities")),
         encode=processor.encode_texts if processor else None,
         encode_targets=processor.encode_targets if processor and writes_text else None,
         notes=[] if saved else [_how_it_was_read(table, goal, columns)],
@@ -264,23 +265,36 @@ def _target_batch(goal: Column, values: Array) -> Tensor:
 
 
 class _Decoder:
-    """Turns outputs into predictions, after the unread columns and the true target. Each batch comes once, in order."""
+    """Turns outputs into predictions, after the input's columns. Each batch comes once, in order."""
 
-    def __init__(self, table: Table, rows: Array, goal: Column, inputs: list[Column], probabilities: bool) -> None:
-        used = {header_key(column["name"]) for column in (goal, *inputs)}
-        self._kept = {name: table.columns[key] for key, name in table.names.items() if key not in used}
-        self._truth = table.columns.get(header_key(goal["name"]))
-        self._rows, self._goal, self._probabilities = map(int, rows), goal, probabilities
+    def __init__(self, table: Table, rows: Array, goal: Column, probabilities: bool) -> None:
+        self._table, self._rows, self._goal, self._probabilities, self._done = table, rows, goal, probabilities, 0
+        # Where the whole file gets predictions, its empty rows stay in place, so that the two files line up.
+        self._empty = deque(table.empty_rows if len(rows) == len(table) else ())
 
     def __call__(self, output: Any) -> Columns:
         if not (predicted := self._predicted(output)):
             return {}
-        rows = list(itertools.islice(self._rows, len(output["logits"] if isinstance(output, Mapping) else output)))
-        if self._truth is not None:
-            predicted = {f"true_{self._goal['name']}": [self._truth[row].as_py() for row in rows]} | predicted
-        taken = {"index", *predicted}
-        kept = {f"{name} (input)" if name in taken else name: cells for name, cells in self._kept.items()}
-        return {name: [cells[row].as_py() for row in rows] for name, cells in kept.items()} | predicted
+        table, first, target = self._table, self._done, header_key(self._goal["name"])
+        self._done += len(output["logits"] if isinstance(output, Mapping) else output)
+        rows = self._rows[first : self._done].tolist()
+        cells = {key: [column[row].as_py() for row in rows] for key, column in table.columns.items()}
+        if target in cells:
+            predicted = {f"true_{self._goal['name']}": cells.pop(target)} | predicted
+        columns: Columns = {"index": list(range(first, self._done))}
+        for key, values in cells.items():
+            name = table.names[key]
+            while name in columns or name in predicted:
+                name += " (input)"
+            columns[name] = values
+        return self._with_empty_rows(columns | predicted, [table.lines[row].as_py() for row in rows])
+
+    def _with_empty_rows(self, columns: Columns, lines: list[int]) -> Columns:
+        while self._empty and (self._done == len(self._rows) or self._empty[0] < lines[-1]):
+            place = bisect.bisect(lines, line := self._empty.popleft())
+            for values in (lines, *columns.values()):
+                values.insert(place, line if values is lines else "")
+        return columns
 
     def _predicted(self, output: Any) -> Columns:
         goal = self._goal

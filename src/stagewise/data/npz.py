@@ -19,6 +19,7 @@ from stagewise.errors import StagewiseError, listing
 
 _SUFFIXES = {"train": ("", "_train"), "val": ("_val", "_valid", "_test"), "predict": ("", "_test", "_val", "_train")}
 _MOST_CLASSES = 1_000_000
+_DARKEST = 32  # pixels that stay below this, but pass 1, may be on either scale
 
 
 def npz(
@@ -60,8 +61,10 @@ def npz(
     if y is not None:
         y = _checked_targets(file, y, learned)
 
+    divisor = _divisor(file, x, learned) if learned["images"] else 1
+
     def read(rows: Array) -> tuple[Tensor, ...]:
-        inputs = _inputs(x[rows], learned)
+        inputs = _inputs(x[rows], learned, divisor)
         return (inputs,) if y is None else (inputs, _targets(y[rows], learned))
 
     facts = {"outputs": learned["outputs"]} if learned.get("outputs") else {}
@@ -76,6 +79,8 @@ def _fit(file: Path, x: Array, y: Array | None, task: str, images: bool | None) 
     if images is None:
         images = x.ndim == 4 or (x.ndim == 3 and x.dtype == np.uint8)
     learned: dict[str, Any] = {"kind": "npz", "shape": list(x.shape[1:]), "images": images, "tokens": 0}
+    if images:
+        learned["pixels"] = {"range": _range_of(x), "divisor": 255 if x.dtype == np.uint8 else 1, "type": x.dtype.name}
     if y is None:
         return learned
     learned["task"] = task if task != "auto" else "number" if y.dtype.kind == "f" else "class"
@@ -134,13 +139,37 @@ def _checked_targets(file: Path, y: Array, learned: Mapping[str, Any]) -> Array:
     return y
 
 
-def _inputs(x: Array, learned: Mapping[str, Any]) -> Tensor:
+def _range_of(x: Array) -> list[float]:
+    ends = [(float(np.nanmin(piece)), float(np.nanmax(piece))) for _, piece in pieces(x) if piece.size]
+    return [min((low for low, _ in ends), default=0), max((high for _, high in ends), default=0)]
+
+
+def _divisor(file: Path, x: Array, learned: Mapping[str, Any]) -> float:
+    """Return what brings these pixels to the scale that the model was trained on, whatever type they are stored in."""
+    if not (trained := learned.get("pixels")):  # the run is older than that record
+        return 255 if x.dtype == np.uint8 else 1
+    if x.dtype.name == trained["type"] or (x.dtype != np.uint8 and trained["divisor"] == 1):
+        return trained["divisor"]
+    # One of the two is uint8, and the other's values show whether it goes up to 1 or to 255.
+    ranges = {"these": _range_of(x), "trained": trained["range"]}
+    low, high = ranges["trained" if x.dtype == np.uint8 else "these"]
+    if low < 0 or high > 255 or 1 < high < _DARKEST:
+        raise StagewiseError(
+            f"{file} holds {x.dtype} pixels from {ranges['these'][0]:g} to {ranges['these'][1]:g}, but the model was "
+            f"trained on {trained['type']} from {ranges['trained'][0]:g} to {ranges['trained'][1]:g}, and it is not "
+            "known how one becomes the other. Save them as the training images were saved."
+        )
+    top, trained_top = (255 if high > 1 else 1 for _, high in ranges.values())
+    return trained["divisor"] * top / trained_top
+
+
+def _inputs(x: Array, learned: Mapping[str, Any], divisor: float) -> Tensor:
     if learned["tokens"]:
         return torch.from_numpy(x.astype(np.int64))
     values = torch.from_numpy(x.astype(np.float32))
     if not learned["images"]:
         return values.unsqueeze(1) if x.ndim == 1 else values
-    return _channels_first(values.unsqueeze(1) if x.ndim == 3 else values) / (255 if x.dtype == np.uint8 else 1)
+    return _channels_first(values.unsqueeze(1) if x.ndim == 3 else values) / divisor
 
 
 def _targets(y: Array, learned: Mapping[str, Any]) -> Tensor:

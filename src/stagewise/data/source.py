@@ -22,6 +22,7 @@ class Source:
     digests: Callable[[], list[str]]
     trained_on: bool = False  # the model was trained on samples of it
     has_validation: bool = True  # false if nothing is held out, and no other file or part is for validation
+    sha256: str | None = None  # of all the files that it was read from
 
 
 def checksum(parts: Iterable[Any]) -> str:

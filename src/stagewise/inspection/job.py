@@ -19,11 +19,12 @@ from stagewise.inspection.profiling.speed import speed_here
 from stagewise.inspection.resolving import packed_if_possible, resolve_model
 from stagewise.messages.protocol import Inspect, Inspection
 from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.storage.unfinished import DATASETS
 from stagewise.training.datasets import Datasets
 from stagewise.training.held_out import HeldOut
 from stagewise.training.monitor import with_monitor
 from stagewise.training.objective import open_objective
-from stagewise.training.same_data import check_same_data
+from stagewise.training.same_data import check_same_data, describe_data
 
 DEFAULT_STEPS = 60
 
@@ -43,6 +44,7 @@ def inspect_job(order: Inspect, datasets: Datasets, phase: Callable[[str], None]
     datasets.rewind()
     spec, warnings = with_monitor(spec)
     warnings += [*check_same_data(spec, datasets, batch, info.known), *warnings_on_data(spec, model, datasets, batch)]
+    info.known[DATASETS] = describe_data(datasets, info.known)
     if model.adapter:
         library("peft")  # import it once, before the child processes are forked
     exact = ExactSettings(spec, packed_if_possible(spec, model, datasets), datasets, batch)

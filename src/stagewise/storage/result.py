@@ -39,6 +39,8 @@ class RunResult:
     best_evaluation: dict[str, Any] | None = None  # by trainer.monitor
     tokens_per_second: float | None = None  # for a language model with a tokenizer
     monitor: str | None = None  # which number decides the best step, and how, as "max val_f1"
+    model: dict[str, Any] | None = None  # its name, revision and digest, and those of the files that it started from
+    data: dict[str, Any] | None = None  # for each split that was read: its name, part, samples and digest
 
     @property
     def ok(self) -> bool:

@@ -15,6 +15,7 @@ FINAL_WEIGHTS = "weights"
 BEST_WEIGHTS = "best"
 ADAPTER = "adapter"
 FROZEN = "frozen"
+RECIPE = "recipe"
 GENERATIONS = "generations.jsonl"
 LOGS = "logs"
 PREDICTIONS = "predictions"
@@ -40,6 +41,7 @@ RESULTS = (
     BEST_WEIGHTS,
     ADAPTER,
     FROZEN,
+    RECIPE,
     GENERATIONS,
     LOGS,
     PREDICTIONS,

@@ -15,6 +15,8 @@ from stagewise.storage.run_directory import UNFINISHED
 
 FORMAT = 1
 INPUTS = "inputs"  # among the facts of the data: the record of the prompts or samples that get outputs
+TRAINED_ON = "trained_on"  # likewise, the record of the training data
+DATASETS = "datasets"  # likewise, each dataset's entry in summary.json
 
 
 @dataclass(frozen=True)

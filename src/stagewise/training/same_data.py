@@ -5,6 +5,7 @@ all over it, and a stream by its first batch. The record of that is one of the f
 """
 
 import dataclasses
+import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, TensorDataset
 
 from stagewise.config.schema import Spec
+from stagewise.config.stored_run import is_same_content
 from stagewise.data.chats.store import Chats
 from stagewise.data.loader import Batch, Loader
 from stagewise.data.prompts import Prompts
@@ -23,12 +25,11 @@ from stagewise.data.signature import Signature, differing, signature
 from stagewise.data.source import checksum
 from stagewise.errors import StagewiseError, shown_path
 from stagewise.storage.checkpoints import MANIFEST
-from stagewise.storage.unfinished import INPUTS
+from stagewise.storage.unfinished import INPUTS, TRAINED_ON
 from stagewise.training.datasets import Datasets
 
 Record = dict[str, Any]
 
-_TRAINED_ON = "trained_on"
 _EARLIER_FORMAT = "fingerprint"  # that record covers the length and eight samples
 _GROUPS, _GROUP_SIZE, _READING_SECONDS = 32, 8, 0.3
 _WHOLE_BYTES = 1 << 28  # a TensorDataset up to this size is read whole
@@ -48,7 +49,7 @@ def check_same_data(spec: Spec, datasets: Datasets, batch: Batch, facts: dict[st
     traits, datasets.is_checked = spec.action_traits, True
     if not (traits.trains or traits.writes_outputs):
         return []
-    key = _TRAINED_ON if traits.trains else INPUTS
+    key = TRAINED_ON if traits.trains else INPUTS
     before, earlier_format = facts.get(key), facts.pop(_EARLIER_FORMAT, None)
     facts[key] = now = _record(datasets.main, batch, before)
     try:
@@ -70,6 +71,8 @@ def check_same_data(spec: Spec, datasets: Datasets, batch: Batch, facts: dict[st
     problem = f"data.train ({datasets.main.name}) is not the data that the run was trained on: {difference}."
     if spec.trainer.allow_inexact:
         return [f"{problem} The run goes on at its place in the epoch, as trainer.allow_inexact=true lets it."]
+    if spec.repeat and not spec.trainer.resume:
+        raise StagewiseError(f"{problem} Put it back, or add trainer.allow_inexact=true to train on it as it is now.")
     raise StagewiseError(f"{problem} {_how_to_start_anew(spec.trainer.resume)}")
 
 
@@ -80,6 +83,29 @@ def check_after_restart(spec: Spec, datasets: Datasets, facts: dict[str, Any]) -
         datasets.rewind()
         trainer = dataclasses.replace(spec.trainer, resume=None)
         check_same_data(dataclasses.replace(spec, trainer=trainer), datasets, batch, dict(facts))
+
+
+def describe_data(datasets: Datasets, facts: dict[str, Any]) -> dict[str, Any]:
+    """Return the entry of summary.json for each dataset, after `check_same_data`."""
+    described = {}
+    for loader in filter(None, (datasets.main, datasets.val)):
+        dataset, source = loader.dataset, loader.source
+        record = facts.get(TRAINED_ON if loader.key == "data.train" else INPUTS, {}) if loader is datasets.main else {}
+        if source:
+            digest = f"sha256:{source.sha256}" if source.sha256 else f"crc32:{source.digests()[0].split()[-1]}"
+        elif "digests" in record:  # of prompts
+            digest = f"crc32:{record['digests'][0]}"
+        elif record.get("groups"):  # only the first group is read however long reading takes
+            digest = f"sample:{hashlib.sha256(repr((record['samples'], record['groups'][0])).encode()).hexdigest()}"
+        else:
+            digest = None
+        described[loader.key.removeprefix("data.")] = {
+            "name": source.path if source else loader.name,
+            "part": source.part if source else "all",
+            "samples": record.get("samples") if isinstance(dataset, IterableDataset) else len(dataset),
+            "digest": digest,
+        }
+    return described
 
 
 def _how_to_start_anew(resume: str | None) -> str:
@@ -208,7 +234,7 @@ def _difference_of_splits(datasets: Datasets) -> str | None:
     stored, now = ((fitted or {}).get("split") for fitted in (datasets.inherited, datasets.fitted))
     if not (stored and now):
         raise _CannotTell("its checkpoint has no record of the data")
-    if stored["fingerprint"] != now["fingerprint"]:
+    if not is_same_content(stored, now):
         return "its content differs"
     is_same_split = stored["fraction"] == now["fraction"] and (stored["seed"] == now["seed"] or not now["fraction"])
     return None if is_same_split else "other samples of it are held out"

@@ -18,6 +18,7 @@ _PER_HOST_KEYS = (
     "interface.",
     "trainer.threads",
     "trainer.resume",
+    "repeat",
     "reusable",
 )
 

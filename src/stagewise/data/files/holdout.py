@@ -8,11 +8,13 @@ from typing import Annotated, Any
 import numpy as np
 
 from stagewise.common.seeding import shuffle
+from stagewise.config.stored_run import is_same_content
 from stagewise.config.typed import Bounds, convert, show
 from stagewise.data.files.paths import existing_paths
 from stagewise.data.samples import Array, Split
 from stagewise.data.source import Source
 from stagewise.errors import StagewiseError, counted
+from stagewise.storage.digests import sha256_of
 
 _FINGERPRINT_BYTES = 1 << 20
 
@@ -36,7 +38,7 @@ class Holdout:
         self.path, self.name = self.paths[0], ", ".join(map(str, self.paths))
 
     def was_trained_on(self, files: Sequence[Path], fitted: Mapping[str, Any]) -> bool:
-        return "split" in fitted and fitted["split"]["fingerprint"] == _fingerprint(files)
+        return "split" in fitted and is_same_content(fitted["split"], _content_of(files))
 
     def choose(
         self, count: int, files: Sequence[Path], fitted: Mapping[str, Any], groups: Array | None = None
@@ -49,8 +51,9 @@ class Holdout:
             "seed": self._seed,
             "fraction": 0 if self.has_own_val else self._fraction,
             "path": self._resolved,
-            "fingerprint": _fingerprint(files),
+            **_content_of(files),
         }
+        self._sha256 = now["sha256"]
         # A run that was split without groups goes on with the rows that it had.
         if groups is not None and ("groups" in fitted.get("split", {}) or not self.was_trained_on(files, fitted)):
             now["groups"] = int(groups.max()) + 1
@@ -59,10 +62,10 @@ class Holdout:
             beside = {} if self._val_path is None else {"val_path": _resolved(self._val_path)}
             return np.flatnonzero(~self._held_out(count, now, groups)), now | beside
         then = fitted.get("split", now)
-        self._trained_on = then is not now and then["fingerprint"] == now["fingerprint"]
+        self._trained_on = then is not now and is_same_content(then, now)
         if self.split == "predict" or self.has_own_val:
             return np.arange(count), then
-        if then["fingerprint"] != now["fingerprint"]:
+        if not is_same_content(then, now):
             if then["path"] == now["path"]:
                 raise StagewiseError(
                     f"{self.name} has changed since training, so its held-out part is no longer known. "
@@ -87,8 +90,8 @@ class Holdout:
         path = ", ".join(str(path.resolve()) for path in self.paths)
         has_validation = self.has_own_val or bool(self._fraction)
         if own_part and self._part == "all":
-            return Source(path, own_part, digests, has_validation=has_validation)
-        return Source(path, self._part, digests, self._trained_on, has_validation)
+            return Source(path, own_part, digests, has_validation=has_validation, sha256=self._sha256)
+        return Source(path, self._part, digests, self._trained_on, has_validation, self._sha256)
 
     def _held_out(self, count: int, record: Mapping[str, Any], groups: Array | None) -> Array:
         held = np.zeros(record.get("groups", count), bool)
@@ -107,9 +110,9 @@ def _resolved(path: object) -> Any:
     return list(map(_resolved, path)) if isinstance(path, list) else str(Path(str(path)).expanduser().resolve())
 
 
-def _fingerprint(files: Sequence[Path]) -> str:
-    """Hash the files' sizes and the start of the first, to recognise renamed data without reading all of it."""
+def _content_of(files: Sequence[Path]) -> dict[str, str]:
+    """Return the digest of all the content, and the one of the sizes and the first MiB, which older runs recorded."""
     digest = hashlib.sha256(repr([file.stat().st_size for file in files]).encode())
     with files[0].open("rb") as stream:
         digest.update(stream.read(_FINGERPRINT_BYTES))
-    return digest.hexdigest()[:16]
+    return {"sha256": sha256_of(files), "fingerprint": digest.hexdigest()[:16]}

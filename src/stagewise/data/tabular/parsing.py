@@ -31,6 +31,7 @@ class Parser:
         self._file, self._delimiter, (self._header_line, names) = file, delimiter, header
         self._width, self._named_width = len(names), max(number for number, name in enumerate(names, 1) if name)
         self._line = 1  # the next one to be read
+        self.empty_rows: list[int] = []  # the lines that have cells, but nothing in them
         self.schema = pa.schema([("line", pa.int64()), *((str(number), pa.string()) for number in range(self._width))])
 
     def tables(self, preview: list[str], stream: TextIO) -> Iterator[Any]:
@@ -68,10 +69,15 @@ class Parser:
         return pc.match_substring_regex(text, rf"^{cell}([\n{between}]{cell})*$").as_py()
 
     def _carefully(self, lines: list[str], stream: TextIO) -> Iterator[Any]:
-        rows = (row for row in self._rows(lines, stream) if row[0] > self._header_line and any(map(str.strip, row[1])))
+        rows = (row for row in self._rows(lines, stream) if row[0] > self._header_line and self._has_content(*row))
         while piece := [self._fitted(*row) for row in itertools.islice(rows, _PIECE_ROWS)]:
             numbers, records = zip(*piece, strict=True)
             yield self._table(numbers, (pa.array(cells, pa.string()) for cells in zip(*records, strict=True)))
+
+    def _has_content(self, line: int, cells: list[str]) -> bool:
+        if not (has_content := any(map(str.strip, cells))) and len(cells) >= min(2, self._width):
+            self.empty_rows.append(line)
+        return has_content
 
     def _rows(self, lines: list[str], stream: TextIO) -> Iterator[Row]:
         """Yield the rows that start in `lines`. The last one may continue in `stream`."""
@@ -104,4 +110,6 @@ class Parser:
         table = pa.table([pa.array(lines, pa.int64()), *columns], schema=self.schema)
         if not pc.any(pc.equal(columns[0], "")).as_py():
             return table
-        return table.filter(functools.reduce(pc.or_, (pc.not_equal(column, "") for column in columns)))
+        has_content = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
+        self.empty_rows += table.column(0).filter(pc.invert(has_content)).to_pylist()
+        return table.filter(has_content)

@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Table:
     names: dict[str, str]  # as the file spells them, by header key
     columns: dict[str, Any]  # Arrow's strings, trimmed, by header key
     lines: Any
+    empty_rows: list[int]  # the lines of the rows that were left out because all their cells are empty
     unnamed: tuple[str, ...]
     identity: object  # a key for caching what follows from it
 
@@ -76,10 +78,15 @@ def read_table(file: Path, delimiter: str | None, encoding: str | None, expected
             with pa.ipc.new_stream(str(folder / "cells"), parser.schema) as writer:
                 for piece in parser.tables(preview, stream):
                     writer.write_table(piece)
+            (folder / "empty").write_text(json.dumps(parser.empty_rows))
+
+        def read(folder: Path) -> tuple[Any, list[int]]:
+            cells = pa.ipc.open_stream(pa.memory_map(str(folder / "cells"))).read_all()
+            return cells, json.loads((folder / "empty").read_text())
 
         key = "table", _digest_of(file, stamp([file])), delimiter, encoding, line
-        stored = cached(key, write, lambda folder: pa.ipc.open_stream(pa.memory_map(str(folder / "cells"))).read_all())
-    return _table(file, delimiter, line, header, stored, key)
+        stored, empty_rows = cached(key, write, read)
+    return _table(file, delimiter, line, header, stored, empty_rows, key)
 
 
 @functools.lru_cache(maxsize=2)
@@ -88,7 +95,9 @@ def _digest_of(file: Path, its_stamp: object) -> str:
     return digest_of_files([file])
 
 
-def _table(file: Path, delimiter: str, line: int, header: list[str], stored: Any, identity: object) -> Table:
+def _table(
+    file: Path, delimiter: str, line: int, header: list[str], stored: Any, empty_rows: list[int], identity: object
+) -> Table:
     if not len(stored):
         raise StagewiseError(f"{file} has no rows below its header on line {line}.")
     names: dict[str, str] = {}
@@ -102,4 +111,4 @@ def _table(file: Path, delimiter: str, line: int, header: list[str], stored: Any
         if (key := header_key(name)) in names:
             raise StagewiseError(f"{file}, line {line}: two columns are called '{name}'. Rename one.")
         names[key], columns[key] = name, column
-    return Table(file, delimiter, names, columns, stored.column(0), tuple(unnamed), identity)
+    return Table(file, delimiter, names, columns, stored.column(0), empty_rows, tuple(unnamed), identity)

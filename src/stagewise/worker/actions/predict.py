@@ -128,13 +128,13 @@ class PredictionWriter:
     def _write_rows(self, columns: Mapping[str, list[Any]] | None) -> None:
         if not columns:
             return
+        count = len(next(iter(columns.values())))
+        columns = {"index": list(range(self._rows, self._rows + count)), **columns}
         if self._table is None:
             self._table = self._table_path.open("w", newline="", encoding="utf-8")
-            csv.writer(self._table).writerow(["index", *map(csv_cell, columns)])
-        writer = csv.writer(self._table)
-        for row in zip(*columns.values(), strict=True):
-            writer.writerow([self._rows, *map(csv_cell, row)])
-            self._rows += 1
+            csv.writer(self._table).writerow(map(csv_cell, columns))
+        csv.writer(self._table).writerows(map(csv_cell, row) for row in zip(*columns.values(), strict=True))
+        self._rows += count
         self._table.flush()
 
 

@@ -28,6 +28,7 @@ def freeze(job: Job, model_folder: Path | None = None) -> list[str]:
         "format": FORMAT,
         "stagewise": VERSION,
         "spec": spec,
+        "config": job.config,
         "command": job.command,
         "directory": os.getcwd(),
         "path": sys.path,
@@ -59,4 +60,12 @@ def thaw(run_dir: Path) -> Job:
     spec, is_task = convert(Spec, record["spec"]), RESTARTS_VARIABLE in os.environ
     if is_task:  # a conversation's tasks get a terminal, by which `slurm_step` would take them for a user's shell
         os.environ.pop("SLURM_PTY_PORT", None)
-    return Job(spec, run_dir, tuple(record["command"]), continuing=True, restarts=restarts, is_locked=is_task)
+    return Job(
+        spec,
+        run_dir,
+        tuple(record["command"]),
+        continuing=True,
+        restarts=restarts,
+        is_locked=is_task,
+        config=record.get("config", {}),
+    )
