@@ -39,14 +39,21 @@ print(json.dumps(tokenizer.decode(answer)), flush=True)
 
 
 def seconds_until(home, words, has_happened):
-    """Return them, and the command once it has ended."""
+    """Return them, and the command. It is then ended, since saving the model would take longer than all else."""
     began, command = time.monotonic(), Command(words, home)
     wait_until(lambda: has_happened(command) or command.process.poll() is not None, 600)
-    return time.monotonic() - began, command.finish()
+    seconds = time.monotonic() - began
+    assert has_happened(command), command
+    command.process.kill()
+    command.process.wait()
+    wait_until(lambda: not command.family(), 60, "the workers to end")
+    return seconds, command
 
 
 def plainly(home, script, *arguments):
-    seconds, command = seconds_until(home, [sys.executable, "-c", script, *arguments], lambda command: command.out)
+    seconds, command = seconds_until(
+        home, [sys.executable, "-c", script, *arguments], lambda command: "\n" in command.out
+    )
     return seconds, json.loads(command.out)
 
 
@@ -76,7 +83,9 @@ WORK = {"token": first_token, "step": first_step}
 
 def one_round(work, name, number):
     with scratch() as directory:
-        return WORK[work](Path(directory), name, number)
+        ours, plain = WORK[work](Path(directory), name, number)
+    print(f"first {work}, round {number}: stagewise {ours:.1f} s, plain {plain:.1f} s", flush=True)
+    return ours, plain
 
 
 if __name__ == "__main__":
