@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -63,7 +64,7 @@ def probe(
 def _probe(
     model: ResolvedModel,
     settings: _Settings,
-    metrics: dict[str, Node | None],
+    metrics: Mapping[str, Node | None],
     batch: Batch,
     layers: list[LayerProfile],
     trains: bool,
@@ -80,7 +81,7 @@ class _Prober:
         self,
         model: ResolvedModel,
         settings: _Settings,
-        metrics: dict[str, Node | None],
+        metrics: Mapping[str, Node | None],
         batch: Batch,
         layers: list[LayerProfile],
         is_careful: bool,
