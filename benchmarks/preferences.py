@@ -1,9 +1,10 @@
 """DPO and GRPO with LoRA on SmolLM2-135M beside TRL, in alternating rounds on two cores.
 
-python benchmarks/preferences.py [--rounds 3] [--steps 2] [--tune] [dpo] [grpo]
+python benchmarks/preferences.py [--rounds 3] [--steps 2] [--tune] [dpo] [grpo] [memory]
 
 `--tune` tries TRL's settings first. DPO's losses must be equal. GRPO's contenders draw other answers, so all are
-made equally long, and the reward leaves no group equal: both then do the same work.
+made equally long, and the reward leaves no group equal: both then do the same work. `memory` takes one step of
+each, and of supervised training, on SmolLM2-1.7B with 4 workers.
 """
 
 import argparse
@@ -14,8 +15,9 @@ from pathlib import Path
 from trl_peer import compare, fastest, of_run, train_with_trl
 
 import peers
-from common import scratch, train_here
+from common import highest_mark, scratch, train_here
 from finetune import job, turn
+from support.runs import TRAIN, Command
 
 PAIRS, PROMPTS, GENERATIONS, NEW_TOKENS = 8, 2, 8, 48
 AT_A_TIME = {"dpo": (1, 2, 4), "grpo": (2, 4, 8)}  # pairs or answers in one of TRL's passes
@@ -81,6 +83,16 @@ def one_round(directory, part, at_a_time, steps):
     }
 
 
+def memory(directory):
+    usual = ["model.name=HuggingFaceTB/SmolLM2-1.7B-Instruct", "partition=4way", "schedule.recompute=true"]
+    usual += ["trainer.steps=1", "data.val=null", "trainer.eval_every=null", "data.batch_size=4"]
+    for name, more in (("chat", []), ("dpo", []), ("grpo", ["data.batch_size=1"])):
+        command = Command([*TRAIN, f"experiment={name}", *usual, *more, f"hydra.run.dir={name}"], directory)
+        peak = highest_mark(command)
+        command.finish()
+        print(f"experiment={name}: no process above {peak / 2**30:.2f} GiB", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["dpo", "grpo"])
@@ -90,6 +102,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with scratch() as name:
         for part in options.parts:
+            if part == "memory":
+                memory(Path(name))
+                continue
             choices, tried = {own: own for own in AT_A_TIME[part]}, functools.partial(trial, Path(name), part)
             best = fastest(choices, tried) if options.tune else TRL_BEST[part]
             compare(part, functools.partial(one_round, Path(name), part, best, options.steps), options.rounds)

@@ -11,7 +11,6 @@ model:
 data:
   batch_size: 12
 optimizer:
-  lr: 0.001  # high, since the facts are new and the steps are few
+  lr: 0.0007  # high, since the facts are new and the steps are few
 trainer:
-  steps: 20
-  eval_every: 10
+  steps: 15  # one pass over the pairs

@@ -11,11 +11,10 @@ model:
 objective:
   rewards: [stagewise.data.lab_chats.names_the_thing, stagewise.data.lab_chats.is_one_sentence]
 data:
-  batch_size: 4
+  batch_size: 3
 generate:
-  max_new_tokens: 20
+  max_new_tokens: 16
 optimizer:
   lr: 0.0005  # high, since the steps are few
 trainer:
-  steps: 12
-  eval_every: 6
+  steps: 8

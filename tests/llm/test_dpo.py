@@ -83,7 +83,7 @@ def test_a_whole_model_keeps_its_reference_across_a_resume(dpo, tmp_path):
 def test_verify_agrees_for_padded_and_packed_models(dpo, tmp_path, capsys, family, overrides):
     stagewise.train(dpo("action=verify", *overrides, family=family), tmp_path / "run")
     shown = capsys.readouterr().out
-    assert "learns the same as plain PyTorch" in shown and ("padded" in shown) == (family == "bloom")
+    assert "learns the same as plain PyTorch" in shown and ("are padded" in shown) == (family == "bloom")
 
 
 @pytest.mark.long

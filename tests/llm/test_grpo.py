@@ -113,6 +113,16 @@ def test_mistakes(grpo, tmp_path, overrides, words):
         stagewise.train(grpo(*overrides), tmp_path / "run")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("objective", [["objective=dpo"], ["objective=grpo", REWARDS]])
+def test_a_plan_needs_no_data_and_says_what_it_leaves_out(tmp_path, capsys, objective):
+    model = ["model=huggingface", f"model.name={save_chat_model(tmp_path / 'model')}", "adapter=lora"]
+    config = stagewise.compose([*model, "data=chat", "data.length=32", "action=plan", "plan.gflops=1", *objective])
+    stagewise.train(config, tmp_path / "run")
+    shown = capsys.readouterr().out
+    assert "Memory by worker" in shown and "The times leave out" in shown
+
+
 def rewards_of(monkeypatch, function):
     monkeypatch.setattr(preferences, "low_words", function)
     prompts = [Prompt("ask", [1], None, {"n": n}, f"a.jsonl, line {n}") for n in (1, 1, 2, 2)]

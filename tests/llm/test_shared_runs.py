@@ -57,9 +57,9 @@ def test_a_trunk_changes_nothing(tmp_path, capsys, family, overrides):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "changes"), [long(["adapter.dropout=0.1"], {}), long([], {"attention_dropout": 0.1})]
+    ("overrides", "changes", "shares"),
+    [long([], {}, True), long(["adapter.dropout=0.1"], {}, False), long([], {"attention_dropout": 0.1}, False)],
 )
-def test_nothing_is_shared_under_dropout(tmp_path, capsys, overrides, changes):
-    run(tmp_path, "llama", "action=plan", *overrides, **changes)
-    shown = capsys.readouterr().out
-    assert "Shared prefixes" not in shown and "padded" not in shown
+def test_nothing_is_shared_under_dropout(tmp_path, capsys, overrides, changes, shares):
+    run(tmp_path, "llama", "action=plan", "plan.gflops=1", *overrides, **changes)
+    assert ("Shared prefixes are computed once" in capsys.readouterr().out) == shares

@@ -86,7 +86,7 @@ def pairs(split: str) -> list[dict[str, Any]]:
     """Return each task with the right place as its chosen answer, and with each other place as a rejected one."""
 
     def answer(place: str) -> list[dict[str, str]]:
-        return [{"role": "assistant", "content": f"It is {place}."}]
+        return [{"role": "assistant", "content": f"It is {place.partition(',')[0]}."}]
 
     return [
         {"prompt": task["prompt"], "chosen": answer(PLACES[task["thing"]]), "rejected": answer(place)}

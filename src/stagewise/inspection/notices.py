@@ -13,8 +13,6 @@ from stagewise.planning.costs import ModelProfile
 from stagewise.storage.resolved_model import ResolvedAdapter, ResolvedModel
 from stagewise.training.datasets import Datasets
 
-_WORTH_A_NOTE = 0.05
-
 
 def notes_on_adapter(adapter: ResolvedAdapter | None) -> list[str]:
     if not adapter:
@@ -28,9 +26,7 @@ def notes_on_adapter(adapter: ResolvedAdapter | None) -> list[str]:
 
 
 def notes_on_speed(spec: Spec, model: ResolvedModel, profile: ModelProfile) -> list[str]:
-    notes = []
-    if profile.shared_fraction >= _WORTH_A_NOTE:
-        notes.append(f"Shared prefixes are computed once, which spares {profile.shared_fraction:.0%} of the tokens.")
+    notes = profile.notes_on_sharing
     if not spec.action_traits.trains or spec.trainer.microbatches == 1:
         return notes
     if spec.trainer.microbatches % (replicas := spec.partition.replicas):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from stagewise.config.actions import Scope
 from stagewise.data.chats.store import Chats
 from stagewise.data.flat import IGNORED
 from stagewise.data.loader import Batch
@@ -31,7 +30,6 @@ class OnAnswers(Objective):
     has_dropout = False  # it would make the model differ from its own reference, and from the one that answered
     temperature = 1.0
     rows_for: str
-    left_out_of_plans: str
 
     def __init__(self) -> None:
         self._verified: list[tuple[Sequences, Part]] = []
@@ -45,8 +43,6 @@ class OnAnswers(Objective):
                 f"{name} needs the model's logits alone, and has no place for a router's balance loss. Drop "
                 "model.output, or add +model.config.output_router_logits=false."
             )
-        if self.spec.action_traits.scope is Scope.PLAN:
-            return [f"The times leave out {self.left_out_of_plans}."]
         has_dropout = self.spec.action_traits.trains and self.model.adapter and self.model.adapter.dropout
         return [f"adapter.dropout is off under {name}, as is all other dropout."] if has_dropout else []
 

@@ -11,6 +11,7 @@ from stagewise.planning.simulation import LinkSpeed, Times
 INT8_BLOCK = 128  # elements that share one scale
 LOGITS_AT_ONCE = 1 << 24  # that a packed model's output layer makes on a CPU
 PIECE_BYTES = 8 << 20  # of a streamed weight, that are read at a time
+_WORTH_A_NOTE = 0.05  # of a batch's tokens
 PROMPT_TOKENS = 512  # generating stops adding prompts to a pass once it has this many tokens
 
 
@@ -96,9 +97,16 @@ class ModelProfile:
     longest_ratio: float = 1.0  # the largest micro-batch, as a share of the one that was profiled
     trunk_ratio: float = 0.0  # likewise, the shared prefixes whose activations are held for a whole step
     shared_fraction: float = 0.0  # of a batch's tokens, which need no computing since their prefix is shared
+    left_out: str = ""  # what the objective does besides the passes that were profiled
     cache_shape: tuple[int, int] = (0, 0)  # the prompts that are answered at once, and the most positions of each
     is_packed: bool = False
     has_adapter: bool = False
+
+    @property
+    def notes_on_sharing(self) -> list[str]:
+        if self.shared_fraction < _WORTH_A_NOTE:
+            return []
+        return [f"Shared prefixes are computed once, which spares {self.shared_fraction:.0%} of the tokens."]
 
     @property
     def trained_count(self) -> int:

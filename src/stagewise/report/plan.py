@@ -56,6 +56,9 @@ def describe_plan(planner: Planner, plan: Plan, machines: MachineCosts, basis: s
     ]
     if total_steps:
         lines.append(f"In all: {in_time(total_steps * forecast.step_seconds)} for {total_steps:,} steps.")
+    if planner.profile.left_out:
+        lines.append(f"The times leave out {planner.profile.left_out}.")
+    lines += planner.profile.notes_on_sharing
     lines.append(textwrap.fill(f"The model can be cut before: {', '.join(names[1:])}", 120, break_long_words=False))
     return "\n".join(lines)
 

@@ -42,6 +42,7 @@ class Objective:
     step = 0  # that is being prepared, or was taken last
     figures: Mapping[str, float] = {}  # what `prepare` has found, for the step's line of metrics
     takes_packed = False  # it can train a packed model
+    left_out_of_plans = ""  # what `prepare` spends time on, in words
     has_dropout = True  # false leaves the layers in evaluation mode
 
     # On worker 0.

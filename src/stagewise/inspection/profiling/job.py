@@ -25,6 +25,7 @@ from stagewise.planning.plan import Behaviour, Layer
 from stagewise.planning.sizing import held_as
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
+from stagewise.training.objective import open_objective
 from stagewise.training.optim.trials import check_optimizer
 
 _PROCESS_BYTES, _LIBRARY_BYTES = 330 << 20, 130 << 20  # of an idle worker, and of transformers and PEFT
@@ -83,6 +84,7 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
         longest_ratio=load.longest_ratio if load else 1.0,
         trunk_ratio=load.trunk_ratio if load else 0.0,
         shared_fraction=load.shared_fraction if load else 0.0,
+        left_out=open_objective(spec, model).left_out_of_plans,
         cache_shape=load.cache_shape if load else (0, 0),
         is_packed=model.packed,
         has_adapter=bool(model.adapter),
