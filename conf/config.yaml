@@ -21,7 +21,7 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0  # decides initial weights, batch order and dropout
-action: train  # train, evaluate, predict, generate, chat, verify (compare with plain PyTorch), plan (show the cut), doctor (check the network) or serve (on a cloud VM)
+action: train  # train, evaluate, predict, generate, chat, export (for Ollama and others), verify (compare with plain PyTorch), plan (show the cut), doctor (check the network) or serve (on a cloud VM)
 from_run: null  # a run directory or a checkpoint that gives the model, the data settings, the adapter and the (best) weights
 repeat: null  # a run directory to train again from its start, with its whole config and its code
 

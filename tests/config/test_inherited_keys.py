@@ -83,7 +83,7 @@ def keys_with_effect(run, action, outcome, *more, in_full=None):
 
 
 def test_the_tests_below_cover_every_action():
-    assert set(ACTIONS) == {"train", "evaluate", "predict", "generate", "serve", *REHEARSALS}
+    assert set(ACTIONS) == {"train", "evaluate", "predict", "generate", "chat", "export", "serve", *REHEARSALS}
 
 
 FILES = {"data.path", "model.weights"}

@@ -98,7 +98,7 @@ def test_a_quantized_checkpoint_keeps_its_values_and_its_size(tmp_path, form):
     ("form", "overrides"),
     [
         long("nested nf4 from bf16", ["+model.config.rms_norm_eps=1e-6"]),
-        long("mxfp4", ["adapter.targets=[all-linear,experts]"]),
+        long("mxfp4", ["adapter.targets=[all-linear,experts]", "model.offload=always"]),
     ],
 )
 def test_it_trains_merges_and_generates(tmp_path, transformers_imported, form, overrides):

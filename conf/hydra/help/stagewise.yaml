@@ -12,6 +12,7 @@ template: |
   stagewise --config-dir my_conf model=mine data=mine your own model and data
   stagewise experiment=chat                           fine-tune a chat model with LoRA; then talk to it:
   stagewise action=generate from_run=outputs/RUN 'generate.prompt="Where is the laser?"'
+  stagewise action=export from_run=outputs/RUN        a folder for Ollama, vLLM and llama.cpp
   stagewise partition.replicas=2                      two copies of the pipeline share each batch
   stagewise topology=ssh 'topology.hosts=[lab2]'      on any machines that you can ssh to
   stagewise topology=slurm partition=4way             submit to Slurm and follow the job

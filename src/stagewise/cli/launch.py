@@ -52,7 +52,8 @@ def _topology_for(spec: Spec) -> str:
     scope = spec.action_traits.scope
     if scope is Scope.SERVER:
         return "server"
-    return "local" if scope is Scope.PLAN and not spec.partition.measure else spec.topology.kind
+    is_alone = scope is Scope.WEIGHTS or (scope is Scope.PLAN and not spec.partition.measure)
+    return "local" if is_alone else spec.topology.kind
 
 
 def await_queued(run_dirs: list[Path]) -> list[RunResult]:

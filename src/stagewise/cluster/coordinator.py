@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 
 from stagewise.cluster.attempt import Attempt
 from stagewise.cluster.conversation import Conversation
@@ -40,9 +41,10 @@ from stagewise.planning.disclosure import disclose
 from stagewise.planning.plan import Plan
 from stagewise.planning.planner import Planner
 from stagewise.storage.checkpoints import CheckpointFolder
+from stagewise.storage.export import draft_of
 from stagewise.storage.lock import locked
 from stagewise.storage.result import RunResult
-from stagewise.storage.run_directory import CHECKPOINTS
+from stagewise.storage.run_directory import CHECKPOINTS, EXPORT
 from stagewise.storage.unfinished import DATASETS
 
 _LAST_WORDS_SECONDS = 2.0
@@ -144,6 +146,8 @@ class Coordinator:
 
     def _attempt(self) -> None:
         """Start workers and run the action to its end. Raise Fault if a worker, a link or a host fails."""
+        if self._action.scope is Scope.WEIGHTS:
+            return self._export()
         self._folder.tidy()
         is_first = not self._is_announced
         is_recut = not is_first and self._regroup()
@@ -181,6 +185,19 @@ class Coordinator:
         if other and not (outcome.error or outcome.stopped):
             outcome = self._run_for_comparison(*other, source)
         self._record(outcome, attempt, inspection)
+
+    def _export(self) -> None:
+        folder = self._job.run_dir / EXPORT
+        self._events.emit(protocol.Phase("Writing the model, a layer at a time"))
+        self._pool.spawn(0)
+        self._pool.send(protocol.Export(0, self._spec, str(folder)))
+        try:
+            await_answers(self._pool, protocol.Written, [0], self._spec.timeouts.step, "writing a layer")
+        except BaseException:
+            self._pool.halt(_LAST_WORDS_SECONDS)  # so that it writes no more
+            shutil.rmtree(draft_of(folder), ignore_errors=True)
+            raise
+        self._accept()
 
     def _choose_plan(self, planner: Planner, inspection: protocol.Inspection) -> Plan:
         if self._is_announced:  # hosts are gone
@@ -241,7 +258,7 @@ class Coordinator:
         return attempt.run(group, self._accept)
 
     def _is_curable(self, fault: Fault) -> bool:
-        if self._action.scope is Scope.NETWORK:  # the fault is the answer
+        if self._action.scope in (Scope.NETWORK, Scope.WEIGHTS):  # the fault is the answer, or would come again
             return False
         return not isinstance(fault, HostLost) or self._topology.can_replace(fault)
 

@@ -9,6 +9,7 @@ class Scope(Enum):
 
     SERVER = auto()  # nothing: this host waits for another host's jobs
     PLAN = auto()  # worker 0 inspects the data and the model, and the plan is shown
+    WEIGHTS = auto()  # worker 0 reads the weights, and writes them in another form
     NETWORK = auto()  # all workers connect, and measure their links
     MODEL = auto()  # all workers build their layers, and worker 0 calls `run` in worker/actions/NAME.py
 
@@ -44,6 +45,7 @@ ACTIONS = {
     "chat": ActionTraits(
         Scope.MODEL, splits=(), needs_targets=False, needs_trained_model=True, generates=True, converses=True
     ),
+    "export": ActionTraits(Scope.WEIGHTS, splits=(), needs_targets=False, needs_trained_model=True, generates=True),
     "verify": ActionTraits(Scope.MODEL, plans_for_training=True, verifies=True),
     "plan": ActionTraits(Scope.PLAN, plans_for_training=True),
     "doctor": ActionTraits(Scope.NETWORK),

@@ -232,7 +232,15 @@ def _check_generate(spec: Spec) -> None:
         raise StagewiseError("generate.prompt is empty. Give it some text.")
     if "" in spec.generate.stop:
         raise StagewiseError("generate.stop has an empty text, before which every answer would end. Drop that.")
-    if spec.action_traits.converses:
+    if spec.action_traits.scope is Scope.WEIGHTS:
+        if not spec.model.name:
+            raise StagewiseError(
+                f"action={spec.action} is for a run of model=huggingface: add from_run=RUN. A model of your own is in "
+                "its run's weights/, with its adapter after adapter.merge=true."
+            )
+        if spec.generate.prompt is not None:
+            raise StagewiseError(f"action={spec.action} answers no prompt. Drop generate.prompt.")
+    elif spec.action_traits.converses:
         if spec.generate.prompt is not None:
             raise StagewiseError(
                 f"action={spec.action} reads its prompts from standard input. Drop generate.prompt, or use "

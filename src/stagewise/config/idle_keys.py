@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from stagewise.config.actions import Scope
 from stagewise.config.inherited import Inheritance, is_shipped
 from stagewise.config.instantiate import targets
 from stagewise.config.keys import flat_keys
@@ -108,6 +109,8 @@ def _why_idle_in_data(key: str, spec: Spec, written: dict[str, Any], inheritance
     traits, (_, name, *inner) = spec.action_traits, key.split(".")
     if traits.generates and _is_under(key, _OF_THE_TEMPLATE):
         return None
+    if traits.scope is Scope.WEIGHTS:
+        return f"action={spec.action} reads no data. Drop it."
     if traits.converses:
         return f"action={spec.action} reads its prompts from standard input. Drop it, or use action=generate."
     if traits.generates and not _is_under(key, _FOR_PROMPTS):

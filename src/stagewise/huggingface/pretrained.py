@@ -68,7 +68,7 @@ def resolve_pretrained(
         module["experts_implementation"] = "eager"  # the others upcast all experts at once
     texts = {CONFIG: text, **saved_template(fitted, lambda: source.template)}
     texts |= saved_generation_config(source, fitted)
-    new = [name for name, _ in sketch.named_parameters() if name in {*match.new_head, *match.missing}]
+    new = [name for name, _ in sketch.named_parameters() if name in {*match.new_head, *match.missing} - {*untied}]
     files = PretrainedFiles(
         match.tensors,
         source.companions,

@@ -54,7 +54,7 @@ def with_adapter(spec: Spec, model: ResolvedModel, start: Mapping[str, Any]) -> 
 
 def _refuse_settings_of_no_adapter(adapter: AdapterSpec) -> None:
     for key, value in vars(adapter).items():
-        if value != getattr(AdapterSpec(), key):
+        if value and value != getattr(AdapterSpec(), key):
             raise StagewiseError(
                 f"adapter.{key}={show(value)}, but this run has no adapter. Add adapter=lora, or drop it."
             )

@@ -451,6 +451,13 @@ class Merge(ToWorker):
     folder: str
 
 
+class Export(ToWorker):
+    """Worker 0 writes the model that the spec names into `folder`, for other programs."""
+
+    spec: Spec
+    folder: str
+
+
 class Written(Answer):
     """The model is in its folder."""
 

@@ -100,7 +100,10 @@ class ResolvedModel(ModelSpec):
     def from_stored(cls, description: Mapping[str, Any]) -> "ResolvedModel":
         """Return the model of a checkpoint's manifest or a stagewise.json. It has no files, and is whole and padded."""
         keys = {key: value for key, value in description["model"].items() if key in field_types(ModelSpec)}
-        return dataclasses.replace(convert(cls, keys, "model"), adapter=stored_adapter(description))
+        dtype = description["model"].get("published_dtype")
+        return dataclasses.replace(
+            convert(cls, keys, "model"), adapter=stored_adapter(description), published_dtype=dtype
+        )
 
     def to_stored(self) -> dict[str, Any]:
         keys = {key: getattr(self, key) for key in field_types(ModelSpec)}

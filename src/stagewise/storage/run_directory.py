@@ -16,6 +16,7 @@ BEST_WEIGHTS = "best"
 ADAPTER = "adapter"
 FROZEN = "frozen"
 RECIPE = "recipe"
+EXPORT = "export"
 GENERATIONS = "generations.jsonl"
 LOGS = "logs"
 PREDICTIONS = "predictions"
@@ -42,6 +43,7 @@ RESULTS = (
     ADAPTER,
     FROZEN,
     RECIPE,
+    EXPORT,
     GENERATIONS,
     LOGS,
     PREDICTIONS,

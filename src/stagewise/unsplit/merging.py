@@ -109,7 +109,11 @@ class Merge:
         files, size = dict[str, str](), 0
         for number, outlines in enumerate(blocks.values(), 1):
             tensors = self._as_published(outlines)
-            write_tensors(folder / (file := f"model-{number:05d}-of-{len(blocks):05d}.safetensors"), tensors)
+            try:
+                write_tensors(folder / (file := f"model-{number:05d}-of-{len(blocks):05d}.safetensors"), tensors)
+            except OSError as error:
+                where = error.filename or folder.parent
+                raise StagewiseError(f"{where}: {error.strerror}. Free space, or move hydra.run.dir.") from None
             files |= dict.fromkeys(tensors, file)
             size += sum(tensor.size for tensor in tensors.values())
             progress()

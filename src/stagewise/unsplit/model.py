@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from stagewise.config.schema import Spec
 from stagewise.config.stored_run import find_weights, with_stored_base
 from stagewise.data.info import DataInfo
 from stagewise.huggingface.conversion import read_tensor, sketch_for
+from stagewise.huggingface.end_tokens import add_trained_ends
 from stagewise.huggingface.folder import CONFIG, find_folder
 from stagewise.huggingface.matching import match_files
 from stagewise.huggingface.saving import load_generation_config, save_merged_from_now
@@ -45,22 +47,30 @@ def weights_of(path: Path) -> Weights:
     return Weights.of(find_checkpoint(str(path), warnings.warn, "run_dir"))
 
 
-def load_unsplit(path: Path) -> nn.Module:
+def stored_model(path: Path) -> tuple[ResolvedModel, Weights, list[Path]]:
+    """Return a run's model and weights, and the folders in which its small files may lie."""
     weights, folders = weights_of(path), [path / name for name in (FINAL_WEIGHTS, ADAPTER, "")]
+    resolved = dataclasses.replace(ResolvedModel.from_stored(weights.description), partial_weights=False)
+    if weights.left_out and resolved.name:
+        name = weights.description["frozen"]["model_name"]
+        folders.append(find_folder(name, resolved.revision))
+        tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved), is_resized=True).tensors
+        resolved = dataclasses.replace(resolved, files=PretrainedFiles(tensors))
+    elif resolved.name and not resolved.adapter and (find_weights(path) / CONFIG).exists():
+        # Earlier releases did not record which tensors of a merged model are parts of one.
+        tensors = match_files(find_weights(path), f"run_dir={path}", sketch_for(resolved)).tensors
+        weights = dataclasses.replace(weights, tensors=tensors)
+    return resolved, weights, folders
+
+
+def load_unsplit(path: Path) -> nn.Module:
     with _like_a_worker():
-        resolved = dataclasses.replace(ResolvedModel.from_stored(weights.description), partial_weights=False)
-        if weights.left_out and resolved.name:
-            name = weights.description["frozen"]["model_name"]
-            folders.append(find_folder(name, resolved.revision))
-            tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved), is_resized=True).tensors
-            resolved = dataclasses.replace(resolved, files=PretrainedFiles(tensors))
-        elif resolved.name and not resolved.adapter and (find_weights(path) / CONFIG).exists():
-            # Earlier releases did not record which tensors of a merged model are parts of one.
-            tensors = match_files(find_weights(path), f"run_dir={path}", sketch_for(resolved)).tensors
-            weights = dataclasses.replace(weights, tensors=tensors)
-        model = _assemble(resolved, weights.description["seed"], weights)
+        resolved, weights, folders = stored_model(path)
+        model: Any = _assemble(resolved, weights.description["seed"], weights)
         if resolved.name:
             load_generation_config(model, folders)
+            if model.can_generate():  # a checkpoint has no generation_config.json of its own
+                add_trained_ends(model.generation_config, weights.description.get("fitted"))
         return model.eval()
 
 

@@ -31,6 +31,7 @@ from stagewise.planning.device_assignment import DeviceInventory
 from stagewise.training.datasets import Datasets
 from stagewise.training.stopping import logged_message
 from stagewise.transport.link import LinkLost, before_devices
+from stagewise.unsplit.exporting import export_model
 from stagewise.unsplit.merging import Merge
 from stagewise.worker.data_watch import WatchedDatasets
 from stagewise.worker.kept_imports import import_kept_code
@@ -134,6 +135,9 @@ class _Worker:
                 return session.measure_layers(order.profile)
             case protocol.RunAction() if session:
                 return session.run_action(order, self._datasets)
+            case protocol.Export():
+                export_model(order.spec, Path(order.folder), self._control.send)
+                return protocol.Written()
             case protocol.Merge():
                 merge = Merge(order.model, order.profile.layers, order.stored, order.profile.behaviour.changed)
                 merge.write_weights(Path(order.folder), order.description, self._progress)
