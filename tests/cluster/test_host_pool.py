@@ -8,7 +8,7 @@ from stagewise.cluster.hosts import HostLost, HostPool, Interrupted
 from stagewise.config.spec import make_spec
 from stagewise.errors import Fault
 from stagewise.messages import protocol, wire
-from stagewise.messages.events import Events, LinkReturned
+from stagewise.messages.events import Events, LinkFellSilent, LinkReturned
 
 from support.runs import wait_until
 from support.scripted_host import ScriptedHost
@@ -95,6 +95,7 @@ def test_a_silent_link_between_workers_is_told_once_although_both_ends_report_it
         pool.collect(protocol.Ready, [0, 1], LONG)
     assert heard == [
         protocol.Note("The link between n1 and n2 has been silent for 7 s. The run waits."),
+        LinkFellSilent("between n1 and n2", ["n1", "n2"]),
         protocol.Note("The link between n1 and n2 is back, after 20 s."),
         LinkReturned("between n1 and n2", 20.0),
     ]

@@ -34,7 +34,8 @@ def test_a_second_live_run_is_refused(tmp_path, start):
     for more in ([], [f"trainer.resume={run}"], ["trainer.steps=-1"]):
         error = start(*TRAIN, *arguments(tmp_path, *more)).finish(1).err
         assert "is in use by another run (process" in error or more == ["trainer.steps=-1"]
-    assert not [name for name in ("summary.json", "report.html", ".hydra", "earlier-1") if (run / name).exists()]
+    assert not [name for name in ("summary.json", ".hydra", "earlier-1") if (run / name).exists()]
+    assert "<small>running</small>" in (run / "report.html").read_text()
     (tmp_path / "open").touch()
     assert first.result().status == "completed" and len(losses(run)) == 20
     assert not (run / ".lock").exists()

@@ -56,7 +56,11 @@ def answers_of(folder, adapter=None, prompts=("w1 w2", "w3", "w4 w5 w6"), model=
 
 def test_samples_are_transformers_answers_and_change_nothing_that_is_learned(folder, tmp_path, capfd):
     settings = ["adapter.dropout=0.1", "trainer.ema=0.5"]
-    watching = ["metrics=exact_match", "+callbacks.mine._target_=support.recorded.KeepingSamples"]
+    watching = [
+        "metrics=exact_match",
+        "callbacks=tensorboard",
+        "+callbacks.mine._target_=support.recorded.KeepingSamples",
+    ]
     stagewise.train(job(folder, *settings, *watching), run := tmp_path / "run")
     found, held_out = samples(run), lines(folder / "held_out.jsonl")
     assert [(line["step"], line["prompt"]) for line in found] == [
@@ -66,6 +70,7 @@ def test_samples_are_transformers_answers_and_change_nothing_that_is_learned(fol
     before, after = answers_of(folder), answers_of(folder, run / "adapter")
     assert [line["text"] for line in found[:3] + found[6:]] == before + after and before != after
     assert lines(run / "seen.jsonl") == [[step, found[at : at + 3]] for step, at in ((0, 0), (2, 3), (4, 6))]
+    assert before[0].encode() in next((run / "tensorboard").iterdir()).read_bytes()
     shown = capfd.readouterr().out
     assert f"step 0  3 samples:\n  prompt     w1 w2\n  answer     {before[0]}" in shown
     assert "% of tokens  val_exact_match" in shown and after[0] in (run / "report.html").read_text()
@@ -109,6 +114,21 @@ def test_a_model_without_a_cache_gives_samples_too(folder, tmp_path):
     save_chat_model(folder / "bloom", "bloom")
     stagewise.train(job(folder, "trainer.steps=1", model="bloom"), run := tmp_path / "run")
     assert [line["text"] for line in samples(run)[3:]] == answers_of(folder, run / "adapter", model="bloom")
+
+
+@pytest.mark.long
+def test_samples_that_were_left_out_are_made_up_at_the_end_and_their_failure_loses_nothing(folder, tmp_path, capfd):
+    settings = [
+        "+callbacks.mine._target_=support.recorded.Hurrying",
+        "generate.samples_share=0",
+        "trainer.eval_every=1",
+    ]
+    config = job(folder, *settings, "+metrics.mine._target_=support.recorded.BreakingGeneration")
+    with pytest.raises(StagewiseError, match=r"(?s)worker 1: .*ZeroDivisionError.*add generate\.samples=0"):
+        stagewise.train(config, run := tmp_path / "run")
+    assert [line["step"] for line in samples(run)] == [0, 0, 0] and (run / "checkpoints" / "step-00000002").exists()
+    assert [line["step"] for line in metrics(run) if "val_loss" in line] == [1, 2]
+    assert capfd.readouterr().out.count("Some evaluations get no samples") == 1
 
 
 def test_exact_match_is_refused_where_there_are_no_answers(folder, tmp_path):

@@ -1,9 +1,11 @@
-"""A metric and a callback for tests of what a run records."""
+"""Metrics and callbacks for tests of what a run records."""
 
 import json
 from pathlib import Path
 
 import stagewise
+from stagewise.generation.passes import GenerationPasses
+from stagewise.training import samples
 
 from support.runs import wait_until
 
@@ -17,6 +19,22 @@ class Undefined:
 
     def reset(self):
         pass
+
+
+class BreakingGeneration(Undefined):
+    """From the first evaluation on, the last stage fails to generate."""
+
+    def update(self, output, target):
+        GenerationPasses._choose = lambda *_: 1 / 0
+
+
+class Hurrying(stagewise.Callback):
+    """Allows samples no free time, and stops the run at step 2."""
+
+    def on_step(self, run, record):
+        samples._FREE_SECONDS = 0.0
+        if run.step == 2:
+            run.stop()
 
 
 class KeepingSamples(stagewise.Callback):

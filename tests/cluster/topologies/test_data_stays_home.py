@@ -85,6 +85,7 @@ def test_training_and_generating_send_no_token(tapped, tmp_path):
     job = [own for own in lora_overrides(tmp_path / "model", chats) if not own.startswith("data.val")]
     run, found, keys = tapped("train", *job, "data.val_fraction=0.25")
     assert not found and len(keys) > 20 and "inputs: none\n  labels: none" in run.out
+    assert "secret" in (tmp_path / "train" / "samples.jsonl").read_text()
     assert all(own["layers"] for own in read_json(tmp_path / "train", "workers.json"))
 
     prompts = write_jsonl(tmp_path / "prompts.jsonl", ({"prompt": own} for own in PROMPTS))
