@@ -58,6 +58,14 @@ def test_a_turn_ends_with_the_next_role_or_else_with_the_end_token():
     assert trained([row("Q", "A")], processor(wordy)) == ["user: Q\nassistant:[[ A</s>]]"]
 
 
+def test_a_published_model_stops_only_where_transformers_would():
+    model = processor()
+    fitted, end = dataset_of([row("Q", "A")], model).fitted, model.words.convert_tokens_to_ids("<|end|>")
+    assert Prompts("Q", None, processor=model).end_tokens == ()
+    assert Prompts("Q", None, fitted=fitted, processor=model).end_tokens == (end,)
+    assert Prompts(None, None, processor=model).end_tokens == (end,)
+
+
 def test_no_token_reaches_from_the_prompt_into_the_answer():
     model = processor(template(" {{ m.content }}", " "), merges=[(" ", "A")])
     (stored,) = sequences(dataset_of([row("Q", "A")], model))

@@ -64,6 +64,7 @@ class Prompts(IterableDataset[Any]):
             raise StagewiseError("A conversation needs a causal language model from transformers. Use action=generate.")
         self.has_template = bool(is_causal and (template or is_conversation or self._speaks_in_turns()))
         self._uses_template = self.has_template
+        self._is_as_published = not (is_conversation or template or self._fitted.get("kind") == "chat")
         lengths = [len(prompt.tokens) for prompt in self.all()]  # so that a bad row is refused before any work
         self.count, self.longest = len(lengths), max(lengths, default=0)
         if self._files and not self.count:
@@ -79,8 +80,12 @@ class Prompts(IterableDataset[Any]):
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        """Return the tokens that end an answer: those that the model was trained on, and the template's."""
-        of_turns = self.template.end_tokens if self._uses_template else ()
+        """Return the tokens that end an answer: those that the model was trained on, and the template's.
+
+        A published model that answers under its own template stops only where transformers would stop it.
+        """
+        ends_turns = self._uses_template and (self.template.is_plain or not self._is_as_published)
+        of_turns = self.template.end_tokens if ends_turns else ()
         return tuple(dict.fromkeys([*of_turns, *self._fitted.get("end_tokens", ())]))
 
     @property
