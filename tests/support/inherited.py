@@ -154,6 +154,7 @@ _OTHERS = {
     "data.predict": "{_target_: support.datasets.vectors}",
     "metrics": "{mine: {_target_: support.changing.Largest}}",
     "adapter.kind": "lora",
+    "adapter.dropout": 0.25,
 }
 
 
