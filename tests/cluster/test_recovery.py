@@ -193,7 +193,7 @@ def test_a_full_disk_leaves_the_checkpoint_before(tmp_path, start, unbroken):
     need(os.geteuid() == 0, "needs root, to mount a small disk")
     (tmp_path / "run").mkdir()
     words = arguments(tmp_path, *SETTINGS, "trainer.keep_checkpoints=9", model=MODEL, data=DATA)
-    script = 'mount -t tmpfs -o size=260k tmpfs run; "$@"; status=$?; cp -r run kept; exit $status'
+    script = 'mount -t tmpfs -o size=340k tmpfs run; "$@"; status=$?; cp -r run kept; exit $status'
     assert "No space left" in start("unshare", "--mount", "sh", "-c", script, "-", *TRAIN, *words).finish(1).err
     last = max(path.name for path in (tmp_path / "kept" / "checkpoints").iterdir())
     stagewise.train(configure(tmp_path, f"trainer.resume={tmp_path}/kept"), tmp_path / "resumed")
