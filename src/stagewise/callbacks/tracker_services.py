@@ -9,7 +9,7 @@ import shlex
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from stagewise.config.keys import flat_keys
 from stagewise.errors import shown_path
@@ -58,7 +58,7 @@ class WandBRun:
 
         self.id, self._table = id or secrets.token_hex(6), wandb.Table
 
-        def begin(mode: str | None) -> Any:
+        def begin(mode: Literal["offline"] | None) -> Any:
             settings = wandb.Settings(
                 console="off",
                 silent=True,

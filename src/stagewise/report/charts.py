@@ -69,7 +69,8 @@ class Chart:
 
 def curve_chart(training: Curve | None, validation: Curve | None, width: int, height: int) -> Chart | None:
     pairs = (training, SERIES[0], 1.5, 1), (validation, SERIES[1], 2.0, _MOST_DOTS)
-    return _line_chart([(curve, *style) for curve, *style in pairs if curve], width, height, with_bands=True)
+    curves = [(curve, colour, thickness, dots) for curve, colour, thickness, dots in pairs if curve]
+    return _line_chart(curves, width, height, with_bands=True)
 
 
 def overlaid_losses(digests: Sequence[Digest]) -> Chart | None:
