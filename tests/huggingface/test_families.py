@@ -16,6 +16,9 @@ from support.runs import ROOT, compose, losses, metrics, small_data
 
 pytestmark = pytest.mark.usefixtures("transformers_imported")
 TASKS = {family: task for task, families in FAMILIES.items() for family in families}
+# All weights are trained here. test_architectures.py has the other structures of language models, under LoRA.
+CAUSAL = ("llama", "gpt2", "gemma2", "mixtral", "mamba2")
+TRAINED = [family for family, task in TASKS.items() if task != "causal_lm" or family in CAUSAL]
 
 
 def assert_matches(directory, family, *overrides, **settings):
@@ -50,7 +53,7 @@ def assert_matches(directory, family, *overrides, **settings):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", TASKS)
+@pytest.mark.parametrize("family", TRAINED)
 def test_a_family_matches_plain_pytorch(tmp_path, family):
     assert_matches(tmp_path, family)
 
@@ -70,7 +73,7 @@ def test_a_model_may_compute_its_own_loss(tmp_path, family):
 
 
 def test_the_manual_lists_them():
-    assert set(TASKS) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/models.md").read_text()))
+    assert set(TRAINED) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/families.md").read_text()))
 
 
 def test_a_family_that_would_download_a_kernel_on_a_gpu_does_not(monkeypatch):

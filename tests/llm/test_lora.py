@@ -63,22 +63,18 @@ def test_a_run_leaves_what_peft_and_transformers_open(job, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "is_packed"),
+    ("family", "overrides"),
     [
-        long("gpt2", ["schedule.recompute=true"], True),
-        long("gemma2", ["partition=single", "trainer.microbatches=1"], True),
-        long("llama", ["partition.replicas=2", "adapter.targets=[q_proj,v_proj]"], True),
-        long("llama", ["partition=ushape", "schedule=1f1b", "model.frozen_dtype=fp32"], True),
-        *(long(family, [], True) for family in ("qwen3", "mistral", "gemma3_text", "gpt_neox")),
-        long("mixtral", ["adapter.targets=[q_proj,o_proj]"], True),
-        long("mamba", ["adapter.targets=[in_proj,x_proj]"], False),
-        long("bloom", [], False),
+        long("gpt2", ["schedule.recompute=true"]),
+        long("gemma2", ["partition=single", "trainer.microbatches=1"]),
+        long("llama", ["partition.replicas=2", "adapter.targets=[q_proj,v_proj]"]),
+        long("llama", ["partition=ushape", "schedule=1f1b", "model.frozen_dtype=fp32"]),
     ],
 )
-def test_families(job, tmp_path, capsys, family, overrides, is_packed):
+def test_packed_chats_under_other_settings(job, tmp_path, capsys, family, overrides):
     config = job(*overrides, family=family)
     stagewise.train(config, tmp_path / "run")
-    assert ("Chats are padded" not in capsys.readouterr().out) == is_packed
+    assert "Chats are padded" not in capsys.readouterr().out
     assert_like_peft(tmp_path / "run", train_with_peft(config, CHATS))
 
 

@@ -85,6 +85,15 @@ def test_a_tensor_that_is_only_kept_for_a_look_is_no_state(tmp_path):
     assert run(builder_of(tmp_path, "Awkward", habit="log"), VECTORS).shape == (12, 4)
 
 
+def test_a_block_may_leave_a_tensor_in_a_dict_for_later_ones(tmp_path):
+    builder = builder_of(tmp_path, "Sharing")
+    assert [layer.name for layer in builder.layers] == ["blocks.0", "blocks.1", "blocks.2"]
+    for input in (VECTORS[:5], VECTORS[7:]):
+        found, expected = run(builder, input), (whole := builder.assemble({}))(input)
+        gradients = (torch.autograd.grad(own.sum(), whole.blocks[0].linear.weight) for own in (found, expected))
+        torch.testing.assert_close((found, next(gradients)), (expected, next(gradients)))
+
+
 def test_recurrent_layers_take_any_length(tmp_path):
     builder = builder_of(tmp_path, "Recurrent", input=torch.ones(12, 4, 8))
     assert [layer.name for layer in builder.layers][1:] == ["layers.0", "layers.1", "gru"]

@@ -20,7 +20,6 @@ from support.chats import (
     write_jsonl,
 )
 from support.datasets import vectors
-from support.families import SHARED_EXPERTS
 from support.in_process import InProcess
 from support.needs import long
 from support.runs import compose, layer, small_data, small_model
@@ -36,9 +35,9 @@ def config_of(directory, family, *overrides, **changes):
     return stagewise.compose([*job, *overrides])
 
 
-@pytest.mark.parametrize("family", [own if own == "qwen2_moe" else long(own) for own in SHARED_EXPERTS])
-def test_shared_experts_train_merge_and_generate(tmp_path, family):
-    config = config_of(tmp_path, family)
+@pytest.mark.long
+def test_shared_experts_train_merge_and_generate(tmp_path):
+    config = config_of(tmp_path, "qwen2_moe")
     run_dir = stagewise.train(config, tmp_path / "run").run_dir
     base, tokenizer = open_model(config.model.name)
     targets = [name for name, own in base.model.named_modules(prefix="model") if type(own) is torch.nn.Linear]

@@ -211,3 +211,28 @@ class Wide(nn.Module):
 
     def forward(self, x):
         return self.head(self.body(self.stem(x)))
+
+
+class _Sharer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x, shared):
+        if "key" not in shared:
+            shared["key"] = self.linear(x).tanh()
+        return self.linear(x) * shared["key"] if x.sum() > 0 else x + shared["key"]
+
+
+class Sharing(nn.Module):
+    """Its first block leaves a tensor in a dict for the others. No trace could go through a block."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(_Sharer() for _ in range(3))
+
+    def forward(self, x):
+        shared = {}
+        for block in self.blocks:
+            x = block(x, shared)
+        return x

@@ -10,7 +10,7 @@ from torch import nn
 from stagewise._compat.transformers import without_hub_kernels
 from stagewise.common.extras import library
 from stagewise.errors import StagewiseError
-from stagewise.huggingface.library import AUTO_CLASSES
+from stagewise.huggingface.architectures import auto_class, prepare_for_text
 from stagewise.huggingface.packed import pack_model
 from stagewise.huggingface.rope import rotate_sequences_apart
 
@@ -31,12 +31,13 @@ def from_config(
     described = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     options = {"experts_implementation": experts_implementation} if experts_implementation else {}
     with without_hub_kernels():
-        model = getattr(transformers, AUTO_CLASSES[task]).from_config(described, dtype=torch.float32, **options)
+        model = auto_class(task, described).from_config(described, dtype=torch.float32, **options)
     for name in untied:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(model.get_parameter(name).detach().clone()))
         model.all_tied_weights_keys.pop(name, None)
     if task == "causal_lm":
+        prepare_for_text(model)
         rotate_sequences_apart(model)
     if packed:
         pack_model(model)

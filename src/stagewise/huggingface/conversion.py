@@ -18,6 +18,7 @@ from stagewise.huggingface.build import from_config
 from stagewise.huggingface.library import first_line
 from stagewise.huggingface.quantized import read_weight, shape_of, weights_in
 from stagewise.kernels.frozen_weight import dequantized
+from stagewise.kernels.products import is_linear
 from stagewise.storage.peft_format import TOKEN_ROWS
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.tensor_files import StoredTensor
@@ -95,6 +96,17 @@ def sketch_for(resolved: ResolvedModel) -> Any:
     """Return the pretrained model on the meta device and without its adapter."""
     assert resolved.module
     return sketch_of(resolved.module["task"], resolved.module["config"], *resolved.module.get("untied", ()))
+
+
+def misread_by_peft(model: Any) -> list[str]:
+    """List the linear layers whose adapters PEFT would not find again, since it renames even today's names."""
+    loading, mappings = library("transformers.core_model_loading"), library("transformers.conversion_mapping")
+    if not mappings.get_checkpoint_conversion_mapping(model.config.model_type):
+        return []
+    changes = mappings.get_model_conversion_mapping(model)
+    renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
+    keys = {name: f"base_model.model.{name}.lora_A.weight" for name, part in model.named_modules() if is_linear(part)}
+    return [name for name, key in keys.items() if not key.endswith(loading.rename_source_key(key, renamings, [])[0])]
 
 
 _Group = tuple[Any, list[tuple[str, str]]]  # a converter, and the stored names with the pattern that each matches

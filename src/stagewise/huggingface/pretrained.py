@@ -1,7 +1,9 @@
 """Fits a pretrained model to the data, and refuses it if its files and its tensors do not match."""
 
+import copy
 import dataclasses
 import inspect
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from stagewise.config.schema import Node, Spec
 from stagewise.data.info import DataInfo
 from stagewise.data.loader import Batch
 from stagewise.errors import StagewiseError, counted, listing
+from stagewise.huggingface.architectures import model_class, text_only_class
 from stagewise.huggingface.build import from_config
 from stagewise.huggingface.chat_template import saved_template
 from stagewise.huggingface.conversion import sketch_of
@@ -41,6 +44,7 @@ def resolve_pretrained(
     spec: Spec, source: PretrainedSource, batch: Batch, info: DataInfo, fitted: Any, start: Mapping[str, Any]
 ) -> ResolvedModel:
     """Return the pretrained model as an ordinary module. `start` describes the weights that the run starts from."""
+    _keep_the_class_of_the_start(spec, source, start)
     config, kind = source.config, source.model_class(source.task)
     _check_data(source, kind.main_input_name, batch)
     if source.task.endswith("_classification"):
@@ -49,7 +53,7 @@ def resolve_pretrained(
     in_16_bits = config.dtype in (torch.bfloat16, torch.float16)
     config.architectures, config.dtype = [kind.__name__], torch.float32
     config.name_or_path = ""  # a path on this host
-    text = config.to_json_string(use_diff=False)
+    text = _config_of_class(config, kind).to_json_string(use_diff=False)
     sketch, untied = sketch_of(source.task, text), list[str]()
     if source.only_plans and not any(source.folder.glob("*.safetensors")):
         match, stored_bytes = Match(), 2 if in_16_bits else 4
@@ -86,12 +90,36 @@ def resolve_pretrained(
         files = dataclasses.replace(files, tensors=tensors, grown=match.grown)
     model = ResolvedModel(**vars(spec.model), files=files, stored_bytes=stored_bytes, notes=tuple(notes))
     model = dataclasses.replace(model, published_dtype=dtype, quantization=source.quantization)
-    no_cache = {"use_cache": False} if "use_cache" in inspect.signature(sketch.forward).parameters else {}
+    no_cache = {"use_cache": False} if _takes_use_cache(sketch) else {}
     output = None if model.loss is None and model.output == "logits" else model.output  # its own loss is another field
     model = dataclasses.replace(
         model, module=module, revision=source.commit, keywords=no_cache | model.keywords, output=output
     )
     return _with_router_loss(model, sketch) if spec.action_traits.needs_targets else model
+
+
+def _keep_the_class_of_the_start(spec: Spec, source: PretrainedSource, start: Mapping[str, Any]) -> None:
+    """Build a vision wrapper's text model alone if the run starts from tensors that have the names of that."""
+    alone = text_only_class(source.config) if source.task == "causal_lm" else None
+    if not alone:
+        return
+    if trained := (start.get("model", {}).get("module") or {}).get("config"):
+        is_alone = json.loads(trained)["architectures"] == [alone.__name__]
+    else:
+        adapted = open_adapter(spec.adapter.weights).tensors if spec.adapter.weights else ()
+        is_alone = any(name.startswith("model.layers.") for name in adapted)
+    if is_alone:
+        source.config.architectures = [alone.__name__]
+
+
+def _config_of_class(config: Any, kind: Any) -> Any:
+    """Return just the text's section for a wrapper's text model, so that the results promise no image encoder."""
+    section = config.get_text_config()
+    if kind is not text_only_class(config) or model_class("causal_lm", section) is not kind:
+        return config
+    section = copy.deepcopy(section)
+    section.architectures, section.dtype = config.architectures, config.dtype
+    return section
 
 
 def _with_new_tokens(
@@ -139,6 +167,12 @@ def _account(spec: Spec, key: str, match: Match) -> list[str]:
     if unused := [*match.surplus, *match.of_other_tasks]:
         notes.append(f"Left out, since this model has no use for them: {listing(unused, most=6)}.")
     return notes
+
+
+def _takes_use_cache(model: Any) -> bool:
+    """Return whether the forward takes that keyword, which a vision wrapper may hand on without naming it."""
+    parameters = inspect.signature(model.forward).parameters
+    return "use_cache" in parameters or ("kwargs" in parameters and model.can_generate())
 
 
 def _has_fused_experts(model: Any) -> bool:

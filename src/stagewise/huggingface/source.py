@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from stagewise._compat.transformers import model_class_for
 from stagewise.common.extras import library
 from stagewise.config.instantiate import takes
 from stagewise.config.schema import ModelSpec, Node, Spec
 from stagewise.data.flat import IGNORED, LABELS
 from stagewise.errors import StagewiseError, suggest
 from stagewise.huggingface.adapter_vocabulary import adapters_vocabulary
+from stagewise.huggingface.architectures import model_class, refuse_unless_causal
 from stagewise.huggingface.chat_template import ChatTemplate
 from stagewise.huggingface.conversion import sketch_of
 from stagewise.huggingface.folder import CONFIG, companions, find_folder
@@ -62,11 +62,14 @@ class PretrainedSource:
         self.config = self._open(library().AutoConfig, CONFIG)
         self.quantization = quantization_of(self.config.to_dict(), self.key)
         # The model is built plain, and its weights are dequantized for each product.
-        found = [vars(part).pop("quantization_config", None) for part in (self.config, self.config.get_text_config())]
+        parts = self.config, self.config.get_text_config(decoder=True)
+        found = [vars(part).pop("quantization_config", None) for part in parts]
         self.quantization_config = found[0] or found[1]
         self._published = self._settings()
         change_settings(self.config, spec.config, self.key)
         self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
+        if self.task == "causal_lm":
+            refuse_unless_causal(self.config, self.key, run.adapter if run else None)
         # The weights come last, so that whatever the config rules out is refused before the download.
         if not only_plans:
             entry_bytes = None if self.quantization else getattr(self.config.dtype, "itemsize", 4)
@@ -99,14 +102,14 @@ class PretrainedSource:
         return repr({name: value for name, value in self.config.to_dict().items() if name not in _NOT_SETTINGS})
 
     def model_class(self, task: str) -> Any:
-        return model_class_for(getattr(library(), AUTO_CLASSES[task]), self.config)
+        return model_class(task, self.config)
 
     def _choose_task(self, given: str | None, has_labels: bool) -> str:
         possible = {task: kind for task in AUTO_CLASSES if (kind := self.model_class(task))}
         if not possible:
             raise StagewiseError(
-                f"{self.key} is a {self.config.model_type} model, which is no language model, and no classifier of "
-                "texts, images or sounds. Give it as model.module, with a loss of your own."
+                f"{self.key} is a {self.config.model_type} model, which is no language model for text alone, and no "
+                "classifier of texts, images or sounds. Give it as model.module, with a loss of your own."
             )
         if given and given not in possible:
             raise StagewiseError(f"model.task={given}: {self.key} cannot do that. {suggest('', possible)}")

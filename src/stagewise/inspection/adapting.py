@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from stagewise.config.schema import AdapterSpec, Spec
 from stagewise.config.stored_run import open_run
 from stagewise.config.typed import show
 from stagewise.errors import StagewiseError
-from stagewise.huggingface.conversion import read_tensor, sketch_for
+from stagewise.huggingface.architectures import beside_the_text
+from stagewise.huggingface.conversion import misread_by_peft, read_tensor, sketch_for
 from stagewise.huggingface.matching import head_modules
 from stagewise.kernels.products import is_linear
 from stagewise.model.adapter import Sketch, adapter_of_folder, inherit_adapter, new_adapter
@@ -82,7 +84,15 @@ def _of_pretrained(model: ResolvedModel) -> Sketch:
     heads = [name for name in owners if not isinstance(modules[name], library().PreTrainedModel)]
     heads += head_modules(sketch) if model.module["task"].endswith("_classification") else []
     output = [name for name, module in modules.items() if module is sketch.get_output_embeddings()]
-    return Sketch(modules, output, heads, files.grown, files.new_token_ids)
+    left_out = {*output, *beside_the_text(sketch), *_with_a_shared_weight(modules), *misread_by_peft(sketch)}
+    return Sketch(modules, left_out, heads, files.grown, files.new_token_ids)
+
+
+def _with_a_shared_weight(modules: Mapping[str, Any]) -> list[str]:
+    """List the linear layers that share a weight, as Zamba's do. Their adapters could not be merged into it."""
+    weights = {name: id(module.weight) for name, module in modules.items() if is_linear(module)}
+    uses = Counter(weights.values())
+    return [name for name, weight in weights.items() if uses[weight] > 1]
 
 
 def _of_own_model(model: ResolvedModel, seed: int) -> Sketch:

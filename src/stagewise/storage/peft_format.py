@@ -73,10 +73,12 @@ def adapter_config(model: "ResolvedModel", base: str | None) -> dict[str, Any]:
     adapter = model.adapter
     assert adapter
     task_type = auto_mapping = None
-    if model.name and model.module and not (task_type := _TASK_TYPES.get(model.module["task"])):
-        # PEFT has no task for images or sounds, and finds the model's class by this.
+    if model.name and model.module:
         (kind,) = json.loads(model.module["config"])["architectures"]
-        auto_mapping = {"base_model_class": kind, "parent_library": "transformers"}
+        # PEFT has no task for images or sounds. For a vision wrapper, that of text would find another class, or none.
+        is_wrapper = model.module["task"] == "causal_lm" and kind.endswith("ForConditionalGeneration")
+        if is_wrapper or not (task_type := _TASK_TYPES.get(model.module["task"])):
+            auto_mapping = {"base_model_class": kind, "parent_library": "transformers"}
     return {
         "peft_type": "LORA",
         "task_type": task_type,

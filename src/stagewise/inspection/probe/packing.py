@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,9 @@ from stagewise.model.remembering import remembered
 from stagewise.storage.resolved_model import ResolvedModel
 
 _LENGTHS = (9, 4, 7)
-_WINDOWS = {"sliding_window": 3, "attention_chunk_size": 4, "window_size": 3}  # so short that they count here
+# Settings that count only beyond some length, by their names. They are made so short that they count here.
+_LIMITS = re.compile(r".*window(_size|_len)?|attention_chunk_size|floor_scale|.*_n_floor")
+_SHORT = 3
 _TOLERANCE = 1e-3
 _ANY_LENGTH = 1 << 40
 _LOUDER = 30.0  # a soft cap changes only large logits
@@ -110,9 +113,8 @@ def _shares_prefixes(model: Any, chats: list[Tensor]) -> bool:
 
 
 def _with_short_windows(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {
-        name: size for name, size in _WINDOWS.items() if isinstance(settings.get(name), int) and settings[name]
-    }
+    limits = [name for name, value in settings.items() if type(value) is int and value > 0 and _LIMITS.fullmatch(name)]
+    return settings | dict.fromkeys(limits, _SHORT)
 
 
 def _keep_one_block_of_each_kind(model: Any) -> None:
@@ -122,7 +124,7 @@ def _keep_one_block_of_each_kind(model: Any) -> None:
     if getattr(config, "num_kv_shared_layers", 0):  # its last blocks read what earlier ones have left
         return
     for blocks in [
-        child for child in model.base_model.children() if isinstance(child, nn.ModuleList) and len(child) == count
+        child for child in model.get_decoder().children() if isinstance(child, nn.ModuleList) and len(child) == count
     ]:
         kinds = [(kind, *map(type, block.modules())) for kind, block in zip(types, blocks, strict=False)]
         del blocks[max(2, 1 + max(map(kinds.index, kinds))) :]

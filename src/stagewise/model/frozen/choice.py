@@ -14,6 +14,9 @@ from stagewise.model.builder import CPU, ModelBuilder
 from stagewise.model.shard import is_frozen
 from stagewise.storage.peft_format import adapted_module
 
+# torch's recurrent layers keep weak references to their weights, which then cannot be swapped for compact ones.
+_OF_RNN = ("weight_ih_l", "weight_hh_l", "weight_hr_l")
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -41,7 +44,8 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
         resolved.name or resolved.frozen_dtype != "stored"
     )
     head = model.get_output_embeddings() if resolved.name and model else None
-    exact = tuple(f"{path}." for path, part in model.named_modules() if part is head) if head and model else ()
+    modules = model.named_modules() if head and model else ()
+    exact = tuple(f"{path}." for path, part in modules if part is head or vars(part).get("reads_no_text"))
     # The user's own loading code must see the real tensors.
     custom_loading = [f"{path}.".lstrip(".") for path, part in holder.named_modules() if has_own_state_protocol(part)]
     # The layers that share a weight might round it differently, and between workers it is not rounded at all.
@@ -49,6 +53,8 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
         _shared(builder, holder) if resolved.frozen_dtype not in ("stored", "fp32") and not resolved.name else set()
     )
     for path, module in holder.named_modules():
+        if vars(module).get("changes_its_weight"):
+            continue
         for attribute, parameter in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".lstrip(".")
             is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.numel()
@@ -57,6 +63,8 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
             if (resolved.adapter and adapted_module(name)) or (
                 not resolved.name and name.startswith(tuple(custom_loading))
             ):
+                continue
+            if attribute.startswith(_OF_RNN):
                 continue
             is_experts = bool(resolved.name) and parameter.dim() == 3 and is_fused_experts(module)
             frozen = all_frozen or not parameter.requires_grad or is_frozen(builder, [name])

@@ -37,8 +37,8 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
         or (is_dataclass and isinstance(value, Mapping))
     ):
         return dict(value)
-    if is_dataclass:
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if is_dataclass:  # a config of transformers refuses the usual look-up of a setting that differs between layers
+        return {field.name: object.__getattribute__(value, field.name) for field in dataclasses.fields(value)}
     return dict(enumerate((value.start, value.stop, value.step))) if type(value) is slice else None
 
 

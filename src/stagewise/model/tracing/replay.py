@@ -77,10 +77,13 @@ class Replay:
                 result = callee(*args, **kwargs)
         for number, (kind, path, which, place) in step.taps:
             try:
-                holder = outputs[path][which] if kind == "output" else getattr(self._inner(step, path), which)
+                if kind == "argument":  # `which` is the form that the call left its arguments in
+                    holder = arguments if form_of(arguments) == which else ()
+                else:
+                    holder = outputs[path][which] if kind == "output" else getattr(self._inner(step, path), which)
                 values[number] = list(leaves(holder))[place]
             except (IndexError, AttributeError):
-                raise TraceDoesNotHold(step, f"nothing from '{path}'") from None
+                raise TraceDoesNotHold(step, f"nothing from '{path or 'its arguments'}'") from None
         return result
 
     def _inner(self, step: Step, path: str) -> nn.Module:

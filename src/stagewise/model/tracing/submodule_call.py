@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stagewise._compat.tracing import unwatched
-from stagewise.model.tracing.arguments import leaves
+from stagewise.model.tracing.arguments import form_of, leaves
 from stagewise.model.tracing.graph import Step
 from stagewise.model.tracing.module_state import attributes, differing
 from stagewise.model.tracing.provenance import InnerTensor, Provenance, Source
@@ -30,7 +30,7 @@ class SubmoduleCall:
     def __init__(self, step: Step, module: nn.Module | None, arguments: Any, provenance: Provenance) -> None:
         """Prepare to watch a call of `module`, which is None for an autograd.Function."""
         self.step, self._provenance = step, provenance
-        self._given = {id(leaf) for leaf in leaves(arguments)}
+        self._given = Counter(map(id, leaves(arguments)))
         self._modules = list(module.named_modules()) if module is not None else []
         self._state = {id(part) for part in (*module.parameters(), *module.buffers())} if module is not None else set()
         self._calls = Counter[str]()
@@ -48,14 +48,27 @@ class SubmoduleCall:
             self._offer(value, ["attribute", path, name])
         return result
 
+    def offer_additions(self, arguments: Any) -> None:
+        """Offer the tensors that the call has put into a list or a dict, as blocks that share keys and values do."""
+        found = list(leaves(arguments))
+        added = {place: inner for place, leaf in enumerate(found) if (inner := self._made_here(leaf))}
+        others = Counter(id(leaf) for place, leaf in enumerate(found) if place not in added)
+        if not (added and others <= self._given):
+            raise MustOpen(self.step.target, "changes a list or a dict that it is given")
+        for place, inner in added.items():
+            inner.tap = ["argument", "", form_of(arguments), place]
+
+    def _made_here(self, leaf: Any) -> InnerTensor | None:
+        inner = self._provenance.inner.get(leaf) if isinstance(leaf, Tensor) else None
+        return inner if inner and inner.step is self.step else None
+
     def _offer_output(self, path: str, module: nn.Module, inputs: Any, output: Any) -> None:
         self._offer(output, ["output", path, self._calls[path]])
         self._calls[path] += 1
 
     def _offer(self, value: Any, where: list[Any]) -> None:
         for place, leaf in enumerate(leaves(value)):
-            inner = self._provenance.inner.get(leaf) if isinstance(leaf, Tensor) else None
-            if inner and inner.step is self.step and not inner.tap:
+            if (inner := self._made_here(leaf)) and not inner.tap:
                 inner.tap = [*where, place]
 
     def note(self, read: list[Tensor], made: list[Tensor]) -> None:

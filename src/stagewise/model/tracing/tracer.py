@@ -191,7 +191,7 @@ class Tracer(TorchFunctionMode):
             result = self._witness.call(step, (args, kwargs), lambda: call.run(lambda: run(*args, **kwargs)), buffers)
         with hooks.unwatched():
             if list(map(id, leaves((args, kwargs)))) != list(map(id, given)):
-                raise MustOpen(target, "changes a list or a dict that it is given")
+                call.offer_additions((args, kwargs))
             if not all(is_followed(leaf) or isinstance(leaf, bool | str | None) for leaf in leaves(result)):
                 raise MustOpen(target, f"returns {form_of(result)}, which cannot be sent on")
             changed = buffers.changed()
