@@ -57,8 +57,10 @@ class GenerationPasses:
     @contextlib.contextmanager
     def _generating(self) -> Iterator[None]:
         spec = self.pipeline.spec
-        # Inference mode halves the cost of a small operation, but training could not use a tensor that a layer keeps.
-        is_inference = spec.action_traits.generates and self._head is not None and not spec.trainer.compile
+        # Inference mode makes small operations cheaper. But training could not use a tensor that a layer keeps from it,
+        # nor could the thread that copies from a device fill one.
+        is_on_cpu = all(device.type == "cpu" for device in self.pipeline.devices)
+        is_inference = spec.action_traits.generates and self._head and is_on_cpu and not spec.trainer.compile
         exchange, uses_kernel = self.pipeline.exchange, self._uses_kernel
         began = time.perf_counter() - exchange.seconds_waited
         with (

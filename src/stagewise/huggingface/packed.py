@@ -78,10 +78,9 @@ def _attention(
     dropout: float,
     scale: float | None,
     softcap: float | None,
-    causal: bool = True,
 ) -> Tensor:
-    """Compute attention, which is `causal` unless there is a mask."""
-    causal = causal and mask is None
+    """Compute attention, which is causal unless there is a mask."""
+    causal = mask is None
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and (softcap or not query.is_cpu):  # on a GPU, shared heads would rule the fast kernels out
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1

@@ -23,7 +23,7 @@ def route_norms(holder: nn.Module) -> None:
     """Send each RMSNorm to the kernel while decoding. Families differ in it, so each module is tried first."""
     for module in holder.modules():
         if type(module).__name__.endswith("RMSNorm") and "forward" not in vars(module) and not has_hooks(module):
-            eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+            eps: Any = getattr(module, "variance_epsilon", getattr(module, "eps", None))
             forwards = (functools.partial(_normalize, module, offset, eps) for offset in (0.0, 1.0))
             if isinstance(eps, float) and (forward := next(filter(_is_the_same, forwards), None)):
                 vars(module)["forward"] = forward
