@@ -10,6 +10,9 @@ import transformers
 import stagewise
 from stagewise import StagewiseError
 from stagewise.common.extras import library
+from stagewise.huggingface.build import from_config
+from stagewise.inspection.probe.packing import try_packing
+from stagewise.storage.resolved_model import ResolvedModel
 
 from support.chats import padded
 from support.family_trial import BATCHES, job, logits_of, open_whole, try_family
@@ -26,6 +29,7 @@ from support.tiny_models import save_tiny_model, tiny_config
         long("qwen3_vl_moe", True),  # with positions on three axes, and fused experts
         long("gemma4", True),  # sliding windows, and layers that share keys and values
         long("qwen3_5", False),  # linear attention, and a class for the text alone beside the wrapper
+        long("deepseek_v32", False),  # latent attention over an index of keys, and shared experts
         long("mamba", False),  # a state space
         long("bloom", False),  # an attention of its own
     ],
@@ -72,6 +76,15 @@ def test_gemma_3n_may_clamp_its_frozen_coefficients(tmp_path):
     held, batch = InProcess(job(folder, tmp_path)).as_a_worker_holds_it(), batch_for(folder)
     expected = logits_of(open_whole(folder, "gemma3n_text").train(), batch)
     torch.testing.assert_close(logits_of(held.train(), batch), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_index_of_keys_rules_out_packing_however_many_it_lists():
+    config = tiny_config("deepseek_v32")
+    config.index_topk = 2048
+    module = {"_target_": f"{from_config.__module__}.from_config", "task": "causal_lm"}
+    module["config"] = config.to_json_string(use_diff=False)
+    model = ResolvedModel({}, None, "auto", (), (), None, False, module=module, name="some/model")
+    assert try_packing(model, 0, True).obstacle == "this model's layers do not take what packing needs"
 
 
 @pytest.mark.parametrize(

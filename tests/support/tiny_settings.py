@@ -74,6 +74,8 @@ AFTER_SHRINKING = {
     "dory": {"num_hidden_layers": 6, "layer_types": [_SLIDING, "mlp", _FULL, "mlp", _SLIDING, "mlp"]}
     | dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 16},
+    "gemma3n_audio": {"conf_num_hidden_layers": 1},
+    "gemma3n_vision": {"architecture": "test_resnet"},
     "gemma3n_text": _SHARING | {"intermediate_size": [48] * 4, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
     "gemma4_assistant": {"text_config": {"num_kv_shared_layers": 4}},
     "glm5_next_text": {"index_kpool": 2},
@@ -92,6 +94,7 @@ AFTER_SHRINKING = {
     | {"indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds_dim": [16, 16], "axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "step3p5": {"sliding_window": 12},
+    "timm_wrapper": {"architecture": "test_vit", "model_args": {"embed_dim": 32, "depth": 1}},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID,
     "zamba2": _HYBRID | {"n_mamba_heads": 4, "mamba_headdim": 16, "hybrid_layer_ids": [0, 2]},

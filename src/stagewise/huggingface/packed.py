@@ -49,9 +49,13 @@ def attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each sequence. As in transformers, heads are on the second axis, and on the third in the result."""
+    # Short sequences would not show that one of these is ignored: an index of the best keys then lists them all.
+    others |= {"attention_mask": attention_mask, "position_ids": None}
+    if unknown := [name for name, given in others.items() if isinstance(given, Tensor)]:
+        raise NotImplementedError(f"the packed attention takes no {unknown[0]}")
     count_cached(key, value)
     if query.is_meta:  # only costs are wanted, and the usual kernel's own form gives them best
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))

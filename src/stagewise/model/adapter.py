@@ -268,7 +268,8 @@ def _keep_off_the_fast_path(module: nn.Module, inputs: Any) -> None:
 
 
 def _has_statistics(module: nn.Module) -> bool:
-    return getattr(module, "running_mean", None) is not None
+    """Tell whether training changes the module without gradients. It never calls an image encoder on text."""
+    return getattr(module, "running_mean", None) is not None and not vars(module).get("reads_no_text")
 
 
 def _with_tied(modules: Modules, trained: Sequence[str]) -> list[str]:
