@@ -52,8 +52,8 @@ class Matrix(ABC):
 
     def project(self, rows: Tensor) -> Tensor:
         """Return `rows @ matrix.T`."""
-        if is_decoding() and self.decode_product and (output := self.decode_product(rows.contiguous())) is not None:
-            return output
+        if is_decoding() and self.decode_product and (decoded := self.decode_product(rows.contiguous())) is not None:
+            return decoded
         count, is_mkl = rows.shape[0], rows.is_cpu and not uses_onednn()
         if count in _FEW_ROWS and is_mkl and rows.dtype is torch.float32:
             # With few rows, as in decoding, MKL is faster with the weight on the left and a full vector on the right.

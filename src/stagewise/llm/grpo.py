@@ -109,7 +109,8 @@ class GRPO(OnAnswers):
         # An answer with no advantage has no gradient, unless the reference pulls at it. Its tokens still count.
         kept = [number for number, advantage in enumerate(advantages) if advantage or self._beta]
         share = sum(len(answers[number].tokens) for number in kept) / sum(len(answer.tokens) for answer in answers)
-        microbatches = self.lay_out(Sequences(*([rows[number] for number in kept] for rows in sequences[:2])))
+        tokens, labels = ([rows[number] for number in kept] for rows in sequences[:2])
+        microbatches = self.lay_out(Sequences(tokens, labels))
         references = forward(microbatches, "reference") if self._beta else [None] * len(microbatches.target)
         for part, reference in zip(microbatches.target, references, strict=True):
             part |= {"advantages": advantages[kept], "share": share, "reference": reference}

@@ -67,7 +67,7 @@ class Piece:
         return matrix
 
 
-def _kinds(base: type) -> dict[str, type]:
+def _kinds(base: type[Any]) -> dict[str, type[Any]]:
     return {base.__name__: base} | {name: kind for sub in base.__subclasses__() for name, kind in _kinds(sub).items()}
 
 

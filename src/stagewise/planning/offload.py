@@ -75,7 +75,7 @@ def _orders(planner: Planner, plan: Plan) -> Iterator[Plan]:
     ]
     owners = [worker_of[layer.name] for layer in layers]
     cuts = sorted({*read[1:], *(number for number in range(1, len(layers)) if owners[number] != owners[number - 1])})
-    placements = [(cuts, [owners[number] for number in (0, *cuts)], None)]
+    placements: list[tuple[list[int], list[int], int | None]] = [(cuts, [owners[at] for at in (0, *cuts)], None)]
     is_free = not (spec.partition.cuts or spec.partition.placement) and len(spec.partition.devices) == 1
     if is_free and spec.backend.compression == "none" and len(read) > plan.replica_size > 1:
         in_turn = [number % plan.replica_size for number in range(len(read) - 1)]

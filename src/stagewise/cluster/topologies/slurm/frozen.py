@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from stagewise.cluster.job import Job
-from stagewise.config.schema import Spec
-from stagewise.config.typed import convert
+from stagewise.config.schema import ModelSpec, Spec
+from stagewise.config.typed import convert, field_types
 from stagewise.errors import StagewiseError
 from stagewise.storage.files import write_json
 from stagewise.storage.run_directory import FROZEN_JOB, LOGS
@@ -50,12 +50,13 @@ def thaw(run_dir: Path) -> Job:
     if record.get("format", 1) > FORMAT:
         raise StagewiseError(f"This job was queued by stagewise {record['stagewise']}, not {VERSION}. Submit it again.")
     sys.path += [entry for entry in record["path"] if entry not in sys.path]
+    # Earlier releases stored what was found about the model among its keys.
+    model = record["spec"]["model"] = {
+        key: value for key, value in record["spec"]["model"].items() if key in field_types(ModelSpec)
+    }
     if (folder := record.get("model_folder")) and Path(folder).is_dir():
         # The hub is not asked for a commit that the cache has. The folder is CACHE/MODEL/snapshots/COMMIT.
-        os.environ["HF_HUB_CACHE"], record["spec"]["model"]["revision"] = (
-            str(Path(folder).parents[2]),
-            Path(folder).name,
-        )
+        os.environ["HF_HUB_CACHE"], model["revision"] = str(Path(folder).parents[2]), Path(folder).name
     restarts = int(os.environ.get(RESTARTS_VARIABLE, 0))
     spec, is_task = convert(Spec, record["spec"]), RESTARTS_VARIABLE in os.environ
     if is_task:  # a conversation's tasks get a terminal, by which `slurm_step` would take them for a user's shell
