@@ -17,7 +17,8 @@ from stagewise.unsplit.exporting import export_model
 
 from support.chats import conversations, lora_overrides, open_model, padded, save_chat_model, write_jsonl
 from support.ollama import running_ollama
-from support.runs import ROOT
+from support.pretrained import save_tiny
+from support.runs import ROOT, compose, small_data
 
 WORDS = (  # how Llama 3 splits text
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -173,6 +174,24 @@ def test_the_config_has_the_rope_for_old_readers_and_new(tmp_path, family):
     assert (config["rope_theta"], config["rope_scaling"]["factor"], config["torch_dtype"]) == (123, 2, "bfloat16")
     tokens = torch.arange(3, 9)[None]
     assert torch.equal(*(open_model(folder)[0](tokens).logits for folder in (name, tmp_path / "export")))
+
+
+def test_a_config_with_an_infinite_setting(tmp_path):
+    name = save_chat_model(tmp_path / "model", "mamba2")
+    exported(tmp_path / "export", "model=huggingface", f"model.name={name}")
+    torch.testing.assert_close(tensors_in(tmp_path / "export"), tensors_in(name), atol=0, rtol=0)
+    assert open_model(tmp_path / "export")[0].config.time_step_limit[1] == float("inf")
+
+
+@pytest.mark.long
+def test_a_classifier_has_its_classes_and_its_tokenizer(tmp_path, transformers_imported):
+    job = ["model=huggingface", f"model.name={save_tiny('distilbert', tmp_path / 'model')}", "adapter=lora"]
+    data = small_data(train={"_target_": "support.pretrained.texts"}, batch_size=4)
+    run_dir = stagewise.train(compose(tmp_path, *job, "trainer.steps=2", data=data), tmp_path / "run").run_dir
+    exported(tmp_path / "export", f"from_run={run_dir}")
+    classify, tokens = transformers.pipeline("text-classification", str(tmp_path / "export")), torch.tensor([[2, 5]])
+    assert classify("red fish")[0]["label"] in ("ant", "bee", "cat")
+    torch.testing.assert_close(classify.model(tokens).logits, stagewise.load_model(run_dir)(tokens).logits)
 
 
 def test_a_template_that_ollama_cannot_follow_gets_no_modelfile(tmp_path):

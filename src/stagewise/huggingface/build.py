@@ -22,7 +22,7 @@ def from_config(
 
     `untied` are parameters that the config ties to another, although the model's files give them their own values.
     """
-    transformers, settings = library(), json.loads(config, object_hook=_special_float)
+    transformers, settings = library(), json.loads(config, object_hook=special_float)
     if settings["model_type"] == "mra":
         raise StagewiseError(
             "model.name is an MRA model, whose attention gives only zeros without a kernel from the hub, and "
@@ -44,6 +44,6 @@ def from_config(
     return model
 
 
-def _special_float(node: dict[str, Any]) -> Any:
+def special_float(node: dict[str, Any]) -> Any:
     """Decode a float that JSON lacks: transformers writes infinity as {"__float__": "Infinity"}."""
     return float(node["__float__"]) if node.keys() == {"__float__"} else node

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.common.extras import library
+from stagewise.huggingface.build import special_float
 
 
 def config_text(settings: dict[str, Any], dtype: str) -> str:
@@ -12,7 +13,7 @@ def config_text(settings: dict[str, Any], dtype: str) -> str:
     kind = library().CONFIG_MAPPING[settings["model_type"]]
 
     def opened(values: dict[str, Any]) -> Any:
-        return kind.from_dict(json.loads(json.dumps(values)))
+        return kind.from_dict(json.loads(json.dumps(values), object_hook=special_float))
 
     config = opened(_with_dtype(settings, dtype))
     plain = json.loads(config.to_json_string()) | {"torch_dtype": dtype}

@@ -21,7 +21,7 @@ from stagewise.huggingface.modelfile import frame_of, modelfile
 from stagewise.huggingface.serving import config_text, is_split_alike_by_ollama, state_added_tokens
 from stagewise.inspection.resolving import resolve_model
 from stagewise.messages import protocol
-from stagewise.storage.checkpoints import find_checkpoint
+from stagewise.storage.checkpoints import MANIFEST, find_checkpoint
 from stagewise.storage.export import drafting
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.tensor_files import bytes_an_entry
@@ -39,7 +39,7 @@ def export_model(spec: Spec, folder: Path, report: Callable[[protocol.Report], N
         weights = Weights.of(find_checkpoint(spec.trainer.resume, warnings.warn))
     start = weights.description if weights else {}
     spec, datasets = with_stored_base(spec, start, bool(spec.trainer.resume)), None
-    if weights and start.get("model", {}).get("module", {}).get("task", "").endswith("_classification"):
+    if (start.get("model", {}).get("module") or {}).get("task", "").endswith("_classification"):
         model = _classifier(spec)
     else:
         # A prompt stands in for the data, so that the model is opened as action=generate opens it.
@@ -55,9 +55,8 @@ def export_model(spec: Spec, folder: Path, report: Callable[[protocol.Report], N
         problem = _add_generation_files(spec, datasets, draft) if datasets else None
         merge.write(draft, getattr(torch, dtype), lambda: report(protocol.Progress()))
     step = f" of step {start['step']}" if "step" in start else ""
-    report(
-        protocol.Note(f"Wrote the model{step} to {shown_path(folder)}, in {dtype}.{_next_commands(folder, datasets)}")
-    )
+    commands = _next_commands(folder, datasets)
+    report(protocol.Note(f"Wrote the model{step} to {shown_path(folder)}, in {dtype}.{commands}"))
     if problem:
         report(protocol.Warn(problem))
 
@@ -65,10 +64,9 @@ def export_model(spec: Spec, folder: Path, report: Callable[[protocol.Report], N
 def _classifier(spec: Spec) -> ResolvedModel:
     """Return a classifier as its run stored it. Resolving it anew would need its data."""
     model, _, folders = stored_model(Path(spec.trainer.resume or str(spec.model.weights)).expanduser())
-    found = next(
-        filter(None, (companions(folder) for folder in folders if not (folder / "manifest.json").exists())), []
-    )
-    copies = found or companions(find_folder(str(model.name), model.revision, with_weights=False))
+    small_files = (companions(folder) for folder in folders if not (folder / MANIFEST).exists())
+    copies = next(filter(None, small_files), None)
+    copies = copies or companions(find_folder(str(model.name), model.revision, with_weights=False))
     return dataclasses.replace(model, files=dataclasses.replace(model.files, copies=copies))
 
 
