@@ -54,7 +54,8 @@ def stored_model(path: Path) -> tuple[ResolvedModel, Weights, list[Path]]:
     if weights.left_out and resolved.name:
         name = weights.description["frozen"]["model_name"]
         folders.append(find_folder(name, resolved.revision))
-        tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved), is_resized=True).tensors
+        is_resized = bool(resolved.new_tokens or (resolved.adapter and resolved.adapter.vocabulary))
+        tensors = match_files(folders[-1], f"model.name={name}", sketch_for(resolved), is_resized).tensors
         resolved = dataclasses.replace(resolved, files=PretrainedFiles(tensors))
     elif resolved.name and not resolved.adapter and (find_weights(path) / CONFIG).exists():
         # Earlier releases did not record which tensors of a merged model are parts of one.
