@@ -71,6 +71,16 @@ def test_an_adapter_of_the_text_model_alone_keeps_that_class(tmp_path):
     torch.testing.assert_close(found, logits_of(adapted.eval(), batch), atol=1e-4, rtol=1e-4)
 
 
+def test_a_wrappers_adapter_names_no_layer_of_the_text_model_alone(tmp_path):
+    adapter = InProcess(job(save_tiny_model(tmp_path / "model", "qwen3_5"), tmp_path)).model.adapter
+    assert all(name.startswith("model.language_model.layers.") for name in adapter.pattern)
+
+
+def test_layers_that_peft_would_not_find_again_get_no_adapter(tmp_path):
+    adapter = InProcess(job(save_tiny_model(tmp_path / "model", "mistral_large4"), tmp_path)).model.adapter
+    assert adapter.targets and not [name for name in adapter.targets if "shared_experts" in name]
+
+
 def test_gemma_3n_may_clamp_its_frozen_coefficients(tmp_path):
     folder = save_tiny_model(tmp_path / "model", "gemma3n_text")
     held, batch = InProcess(job(folder, tmp_path)).as_a_worker_holds_it(), batch_for(folder)

@@ -74,6 +74,7 @@ AFTER_SHRINKING = {
     "dory": {"num_hidden_layers": 6, "layer_types": [_SLIDING, "mlp", _FULL, "mlp", _SLIDING, "mlp"]}
     | dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 16},
+    "fast_vlm": {"vision_config": {"model_args": {"embed_dim": 32, "depth": 1}}},
     "gemma3n_audio": {"conf_num_hidden_layers": 1},
     "gemma3n_vision": {"architecture": "test_resnet"},
     "gemma3n_text": _SHARING | {"intermediate_size": [48] * 4, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},

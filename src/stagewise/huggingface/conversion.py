@@ -105,7 +105,8 @@ def misread_by_peft(model: Any) -> list[str]:
         return []
     changes = mappings.get_model_conversion_mapping(model)
     renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
-    keys = {name: f"base_model.model.{name}.lora_A.weight" for name, part in model.named_modules() if is_linear(part)}
+    keys = {name: f"{name}.lora_A.weight" for name, part in model.named_modules() if is_linear(part)}
+    # PEFT undoes a renaming that only drops a prefix.
     return [name for name, key in keys.items() if not key.endswith(loading.rename_source_key(key, renamings, [])[0])]
 
 

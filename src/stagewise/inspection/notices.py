@@ -1,5 +1,6 @@
 """What the user is told of the data and the config before a run starts."""
 
+import re
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -18,7 +19,9 @@ def notes_on_adapter(adapter: ResolvedAdapter | None) -> list[str]:
     if not adapter:
         return []
     ends = dict.fromkeys(".".join(name.split(".")[-2:]) for name in adapter.parameters)
-    names = listing([*(adapter.pattern if isinstance(adapter.pattern, list) else adapter.targets), *ends], most=8)
+    patterns = adapter.pattern if isinstance(adapter.pattern, list) else adapter.targets
+    kinds = dict.fromkeys(re.sub(r".*\.\d+\.(?=\D)", "", name) for name in patterns)  # without the number of a block
+    names = listing([*kinds, *ends], most=8)
     whole = f"; trained whole: {listing(adapter.trained, most=6)}" if adapter.trained else ""
     rows = f"; and the rows of {counted(len(max(adapter.tokens.values(), key=len)), 'token')}" if adapter.tokens else ""
     kind, count = "DoRA" if adapter.options.get("use_dora") else "LoRA", len(adapter.targets) + len(adapter.parameters)

@@ -111,6 +111,9 @@ def peft_pattern(targets: Sequence[str], modules: Modules) -> list[str] | str:
     if any(map(is_fused_experts, modules.values())):
         fused = {end for ends in _FUSED_FROM.values() for end in ends}
         choices[0] = sorted({_end(name, 2 if _end(name, 1) in fused else 1) for name in targets})
+    # On a vision wrapper's text model alone, PEFT would match the ends, and then load none of the adapter's tensors.
+    if any(vars(module).get("reads_no_text") for module in modules.values()):
+        del choices[0]
     for ends in choices:
         dotted = tuple(f".{end}" for end in ends)
         if {name for name in modules if f".{name}".endswith(dotted)} == set(targets):
