@@ -81,7 +81,7 @@ def beside_the_text(model: Any) -> list[str]:
 
 
 def prepare_for_text(model: Any) -> None:
-    """Mark the modules whose weights must not be rounded or compact, which model/frozen/choice.py heeds."""
+    """Mark the modules whose weights model/frozen/choice.py must spare, and mend two families' habits."""
     for module in map(model.get_submodule, beside_the_text(model)):
         vars(module)["reads_no_text"] = True
     for name, module in model.named_modules():
