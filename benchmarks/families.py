@@ -68,7 +68,7 @@ def verdict_on(family, home, generates_apart):
     shutil.rmtree(home / "trial", ignore_errors=True)
     (home / "trial").mkdir()
     if "error" in known:
-        return NOT_RUN, refusal(family, home) or known["error"]
+        return NOT_RUN, ((home / "model").exists() and refusal(family, home)) or known["error"]
     try:
         shown = try_family(home / "model", family, home / "trial", generates_apart=generates_apart)
     except AssertionError as error:

@@ -85,7 +85,7 @@ AFTER_SHRINKING = {
     "hrm_text": {"num_layers_per_stack": 1, "L_cycles": 1, "L_bp_cycles": [1], "num_hidden_layers": 4},
     "hunyuan_vl_text": {"head_dim": 16} | _axes(2, 2, 2, 2),
     "kolibri1_1": {"num_hidden_layers": 3, "layer_types": [_SLIDING, _INDEXED, _INDEXED], "index_layers": [1]}
-    | {"kv_source_layers": [0, 1, 1], "mlp_only_layers": [0]},
+    | {"kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "num_attention_heads": 16},
     "lfm2_moe": {"layer_types": ["conv", _FULL]},
     "mamba2": {"num_heads": 4},
     "mistral4": {"head_dim": 16},
