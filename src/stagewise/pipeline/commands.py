@@ -61,6 +61,10 @@ class CommandQueue:
         self._caveat, self._number = caveat, 0
         self.is_evaluating = False
 
+    @property
+    def issued(self) -> int:
+        return self._number
+
     def issue(self, command: Command, pieces: Microbatches | None = None) -> Command:
         """On worker 0, send each worker its command with its share of the batch, and return worker 0's own."""
         self._number += 1

@@ -143,9 +143,11 @@ class Engine:
 
     def train(self, batch: Batch, step: int) -> dict[str, float]:
         """Take one optimizer step, and return its line of metrics."""
-        self.objective.step = step
+        self.objective.step, issued = step, self.commands.issued
         with self._watching_streams():
             microbatches = self.objective.prepare(batch, self.forward)
+            if self.exchange.timeline.is_on and self.commands.issued > issued:
+                self.exchange.timeline.begin()  # the others traced no earlier pass, so this worker would look slow
             command = Command(CommandKind.TRAIN, step, traced=self.exchange.timeline.is_on)
             return self._train(self.commands.issue(command, microbatches)) | dict(self.objective.figures)
 
