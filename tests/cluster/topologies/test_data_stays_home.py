@@ -101,6 +101,20 @@ def test_training_and_generating_send_no_token(tapped, tmp_path):
         assert line["text"] == tokenizer.decode(answer, skip_special_tokens=True)
 
 
+def test_pairs_answers_and_rewards_stay_too(tapped, tmp_path):
+    rows = [{"prompt": chat[:1], "chosen": chat[1:2], "rejected": chat[-1:]} for chat in conversations(12, WORDS)[1::3]]
+    job = [*lora_overrides(tmp_path / "model", write_jsonl(tmp_path / "pairs.jsonl", rows)), "trainer.steps=2"]
+    _, found, keys = tapped("dpo", *job, "objective=dpo")
+    assert not found and len(keys) > 10
+
+    code = "odd = lambda completion_ids, **_: [own[0] % 2 for own in completion_ids]  # a secret"
+    (tmp_path / "private" / "project" / "judging.py").write_text(code)
+    tasks = write_jsonl(tmp_path / "tasks.jsonl", ({"prompt": row["prompt"]} for row in rows))
+    rewarding = ["objective=grpo", "objective.rewards=[judging.odd]", "objective.beta=0.1", "generate.max_new_tokens=3"]
+    _, found, keys = tapped("grpo", *job, *rewarding, f"data.path={tasks}")
+    assert not found and len(keys) > 10
+
+
 def test_the_recording_shows_the_data_that_the_user_has_let_go(tapped, tmp_path):
     chats = write_jsonl(tmp_path / "chats.jsonl", ({"messages": chat} for chat in conversations(8, WORDS)))
     allowing = ["topology.allow_raw_input=true", "partition.cuts=[model.layers.0]"]
