@@ -108,6 +108,7 @@ def test_an_index_of_keys_rules_out_packing_however_many_it_lists():
         ("xlnet", "sees the tokens that it should predict"),
         ("paligemma", r"should predict.*\+model\.config\.text_config\.use_bidirectional_attention=null"),
         ("unlimited_ocr", "PEFT cannot put a saved adapter back on"),
+        ("reformer", "no gradient to an adapter"),
         ("gemma3n", "pip install timm"),
     ],
 )

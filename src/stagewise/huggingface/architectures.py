@@ -102,12 +102,8 @@ def _without_image_tokens(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[An
 
 
 def refuse_unless_causal(config: Any, key: str, adapter: AdapterSpec | None = None) -> None:
-    """Refuse a model that cannot predict each next token from the text before it, or take the default adapter."""
-    found = _obstacle(config)
-    if adapter and adapter.kind != "none" and not adapter.targets and config.model_type in _MISREAD_BY_PEFT:
-        fix = "Name adapter.targets, as [q_proj,v_proj], add adapter.merge=true, and use the run's weights/."
-        found = "PEFT cannot put a saved adapter back on", fix
-    if found:
+    """Refuse a model that cannot predict each next token from the text before it, or take the adapter."""
+    if found := _obstacle(config) or (adapter and _obstacle_to(adapter, config.model_type)):
         raise StagewiseError(f"{key} is a {config.model_type} model, which {found[0]}. {found[1]}")
 
 
@@ -125,6 +121,15 @@ def _obstacle(config: Any) -> tuple[str, str] | None:
     sections = [getattr(getattr(config, name, None), "model_type", None) for name in config.sub_configs]
     if _FROM_TIMM.intersection(sections) and not library("transformers.utils").is_timm_available():
         return "builds its image encoder with timm, even for text", "On every host, run: pip install timm"
+    return None
+
+
+def _obstacle_to(adapter: AdapterSpec, family: str) -> tuple[str, str] | None:
+    if adapter.kind != "none" and family == "reformer":
+        return "gives no gradient to an adapter in its reversible layers", "Train all weights, with adapter=none."
+    if adapter.kind != "none" and not adapter.targets and family in _MISREAD_BY_PEFT:
+        fix = "Name adapter.targets, as [q_proj,v_proj], add adapter.merge=true, and use the run's weights/."
+        return "PEFT cannot put a saved adapter back on", fix
     return None
 
 
