@@ -116,7 +116,7 @@ def test_what_cannot_work_is_refused_from_its_config_alone(tmp_path, monkeypatch
     monkeypatch.setattr("transformers.utils.is_timm_available", lambda: False)
     tiny_config(family).save_pretrained(tmp_path)
     with pytest.raises(StagewiseError, match=f"is a {family} model, which .*{words}"):
-        stagewise.build_model(stagewise.compose(job(tmp_path, tmp_path)))
+        stagewise.build_model(stagewise.compose([*job(tmp_path, tmp_path), "model.task=causal_lm"]))
 
 
 def test_an_encoder_is_no_causal_model_unless_it_is_made_one(tmp_path):
