@@ -1,6 +1,7 @@
 """New data is read as the training data was, and changed data is known to have changed."""
 
 import csv
+import itertools
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ def images(file, pixels, split, fitted=None):
     return npz(str(file), split, val_fraction=0, fitted=fitted)
 
 
-@pytest.mark.parametrize(("trained", "given"), [pair for form in FORMS for pair in {("uint8", form), (form, "uint8")}])
+@pytest.mark.parametrize(("trained", "given"), [pair for pair in itertools.product(FORMS, FORMS) if "uint8" in pair])
 def test_the_same_images_give_the_same_input_in_any_type(tmp_path, trained, given):
     training = images(tmp_path / "a.npz", FORMS[trained], "train")
     torch.testing.assert_close(
