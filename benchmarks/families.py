@@ -10,6 +10,7 @@ import functools
 import io
 import json
 import multiprocessing
+import os
 import re
 import shutil
 import sys
@@ -25,6 +26,7 @@ import torch
 import transformers
 
 import stagewise
+from stagewise.common.threads import in_a_thread
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -100,7 +102,13 @@ def print_table(verdicts):
     print(f"It runs {len(runnable)} of those, of which {works} work.")
 
 
+def end_with_the_sweep():
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def set_up_process():
+    in_a_thread(end_with_the_sweep)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

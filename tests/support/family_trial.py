@@ -51,10 +51,14 @@ def loss_of(model, batch):
     return torch.nn.functional.cross_entropy(logits_of(model, batch)[:, :-1].transpose(1, 2), batch["labels"][:, 1:])
 
 
+def _only_the_tokens(input_ids, attention_mask=None, **kwargs):
+    return {"input_ids": input_ids, "use_cache": False}
+
+
 def answer_of(model, tokenizer):
     given = tokenizer.apply_chat_template(HELD_OUT[0][:1], add_generation_prompt=True, return_tensors="pt")
     # The model is called as in training. Its own way would give RoBERTa other positions, and XLM a mask token.
-    model.prepare_inputs_for_generation = lambda input_ids, **kwargs: {"input_ids": input_ids, "use_cache": False}
+    model.prepare_inputs_for_generation = _only_the_tokens
     settings = {"max_new_tokens": _NEW_TOKENS, "eos_token_id": tokenizer.eos_token_id, "do_sample": False}
     output = model.generate(**given, **settings, use_cache=False)
     return tokenizer.decode(output[0, given["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -96,6 +96,7 @@ AFTER_SHRINKING = {
     "reformer": {"axial_pos_embds_dim": [16, 16], "axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "step3p5": {"sliding_window": 12},
     "timm_wrapper": {"architecture": "test_vit", "model_args": {"embed_dim": 32, "depth": 1}},
+    "xlstm": {"num_blocks": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID,
     "zamba2": _HYBRID | {"n_mamba_heads": 4, "mamba_headdim": 16, "hybrid_layer_ids": [0, 2]},
