@@ -94,12 +94,14 @@ def test_local_runs_listen_on_loopback_only_and_share_nothing(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     config = compose(tmp_path, f"backend={backend}", model=gated(tmp_path))
     runs = [Background(config, None) for _ in range(2)]
-    wait_until(lambda: len(list(tmp_path.glob("outputs/*/*/workers.json"))) == 2)
-    directories = [file.parent for file in tmp_path.glob("outputs/*/*/workers.json")]
-    pids = [worker["pid"] for directory in directories for worker in read_json(directory, "workers.json")]
-    sockets = [each for pid in pids for each in psutil.Process(pid).net_connections()]
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("outputs/*/*/workers.json"))) == 2)
+        directories = [file.parent for file in tmp_path.glob("outputs/*/*/workers.json")]
+        pids = [worker["pid"] for directory in directories for worker in read_json(directory, "workers.json")]
+        sockets = [each for pid in pids for each in psutil.Process(pid).net_connections()]
+    finally:
+        (tmp_path / "open").touch()
     listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
-    (tmp_path / "open").touch()
     assert listening == (set() if backend == "grpc" else {"127.0.0.1"})
     assert losses(runs[0].result().run_dir) == losses(runs[1].result().run_dir)
 

@@ -23,6 +23,7 @@ REQUIRED = {
     "topology=ssh": ["topology.hosts=[lab2]"],
     "topology=manual": ["topology.master=n1", "topology.rank=0"],
     "topology=cloud": ["topology.hosts=[vm]"],
+    "objective=grpo": ["objective.rewards=[mine.reward]"],
     "interface=named": ["interface.name=lo"],
     "interface=subnet": ["interface.subnet=127.0.0.0/8"],
 }

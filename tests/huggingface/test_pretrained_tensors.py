@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import stagewise
 from stagewise import StagewiseError
-from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.storage.resolved_model import PretrainedFiles, ResolvedModel
 from stagewise.storage.starting_point import StartingPoint
 from stagewise.storage.tensor_files import StoredTensor
 
@@ -116,7 +116,7 @@ def test_an_output_layer_with_its_own_values_is_not_tied_as_in_flan_t5(tmp_path,
 
 
 def test_a_weight_that_building_the_model_has_renamed_is_refused():
-    start = StartingPoint({"experts.down_proj": StoredTensor("file", "F32", [2], 0, 8)}, None, None)
-    model = ResolvedModel({}, None, "auto", (), (), None, False, name="some/model")
+    start, stored = StartingPoint(None, None), {"experts.down_proj": StoredTensor("file", "F32", [2], 0, 8)}
+    model = ResolvedModel({}, None, "auto", (), (), None, False, name="some/model", files=PretrainedFiles(stored))
     with pytest.raises(StagewiseError, match=r"no place for experts\.down_proj"):
         start.tensors(model, {"experts.wrapped.down_proj": [2]}, {}, False, "")

@@ -11,6 +11,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ from stagewise.config.schema import Spec
 _SECTIONS = ("model", "objective", "optimizer", "lr_scheduler", "metrics")
 _ALWAYS_THERE = {"stagewise", "torch", "hydra", "__main__", *sys.stdlib_module_names}
 _INSTALLED = {"site-packages", "dist-packages"}
+_PARSING = threading.Lock()  # Python 3.11's parser may raise SystemError if two threads are in it at once
 
 
 class Imports:
@@ -109,7 +111,7 @@ def _find_in(folders: list[Path], name: str) -> tuple[Path | None, list[Path]]:
 
 def _imported_by(file: Path, package: str) -> Iterator[str]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _PARSING, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return  # worker 0 reports it, if it matters

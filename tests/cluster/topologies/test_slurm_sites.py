@@ -74,9 +74,13 @@ def test_a_refusal_by_slurm_leaves_the_earlier_run(tmp_path, site):
 
 def test_a_hub_model_is_fetched_before_submitting(tmp_path, site, monkeypatch):
     calls = site()
-    monkeypatch.setattr(submission, "find_folder", lambda _: None if calls.exists() else tmp_path / "bin")
+    (snapshot := tmp_path / "hub/models--a--b/snapshots" / ("c" * 40)).mkdir(parents=True)
+    monkeypatch.setattr(submission, "find_folder", lambda *_: None if calls.exists() else snapshot)
+    monkeypatch.setenv("HF_HUB_CACHE", "the node's own")
     config = stagewise.compose(["topology=slurm", "topology.wait=false", "model=huggingface", "model.name=a/b"])
     stagewise.train(config, tmp_path / "run")
-    assert thaw(tmp_path / "run").spec.model.name == str(tmp_path / "bin")
-    (tmp_path / "bin").rename(tmp_path / "not shared")
-    assert thaw(tmp_path / "run").spec.model.name == "a/b"
+    (tmp_path / "hub").rename(tmp_path / "not shared")
+    assert thaw(tmp_path / "run").spec.model.revision is None and os.environ["HF_HUB_CACHE"] == "the node's own"
+    (tmp_path / "not shared").rename(tmp_path / "hub")
+    model = thaw(tmp_path / "run").spec.model
+    assert (model.name, model.revision, os.environ["HF_HUB_CACHE"]) == ("a/b", snapshot.name, str(tmp_path / "hub"))
