@@ -57,11 +57,12 @@ def test_three_stages_match_trl(dpo, tmp_path, capsys):
 
 
 @pytest.mark.long
-def test_a_trained_adapter_is_the_reference_also_after_a_kill(dpo, tmp_path):
+@pytest.mark.parametrize("offload", ["auto", "always"])
+def test_a_trained_adapter_is_the_reference_also_after_a_kill(dpo, tmp_path, offload):
     dpo()
     start = trained_adapter(tmp_path / "llama", tmp_path / "start")
     config = dpo("partition.stages=3", f"adapter.weights={start}", "trainer.checkpoint_every=1", "data.batch_size=1")
-    config.trainer.steps = 12
+    config.trainer.steps, config.model.offload = 12, offload
     run = Background(config, tmp_path / "run")
     run.await_steps(2).signal(1, signal.SIGKILL)
     assert run.result().restarts == 1

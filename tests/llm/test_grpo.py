@@ -63,10 +63,12 @@ def test_three_stages_match_trl_also_where_a_whole_step_has_equal_rewards(grpo, 
 
 
 @pytest.mark.long
-def test_a_trained_adapter_with_a_penalty_matches_trl_after_a_kill(grpo, tmp_path):
+@pytest.mark.parametrize("offload", ["auto", "always"])
+def test_a_trained_adapter_with_a_penalty_matches_trl_after_a_kill(grpo, tmp_path, offload):
     grpo()
     start = trained_adapter(tmp_path / "llama", tmp_path / "start")
     settings = ["objective.beta=0.5", "generate.temperature=0.8", "trainer.checkpoint_every=1", "trainer.steps=6"]
+    settings += [f"model.offload={offload}"]
     run = Background(config := grpo("partition.stages=3", f"adapter.weights={start}", *settings), tmp_path / "run")
     run.await_steps(2).signal(1, signal.SIGKILL)
     assert run.result().restarts == 1
