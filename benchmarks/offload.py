@@ -132,7 +132,8 @@ def write_70b(folder, layers, with_weights=True):
 def large(directory, layers):
     job = [f"partition.memory_gb={3 * GIB / 1e9}", "data.batch_size=2", "trainer.steps=1"]
     for count in (80, layers):
-        model = write_70b(directory / f"model-{count}", count, with_weights=count == layers)
+        model = directory / f"model-{count}"
+        model = model if model.exists() else write_70b(model, count, with_weights=count == layers)
         shown = run(directory, f"plan-{count}", [*job, f"model.name={model}", "action=plan"])[1]
         print(f"{count} layers:", *re.findall(r"Predicted: .*|Memory by worker.*|  worker \d keeps.*", shown), sep="\n")
     forget(model)
@@ -142,17 +143,18 @@ def large(directory, layers):
     print(f"  no process above {peak / GIB:.2f} GiB")
 
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("model", choices=["1.7B", "70B"])
-parser.add_argument("--rounds", type=int, default=2)
-parser.add_argument("--steps", type=int, default=2)
-parser.add_argument("--against", nargs="*", default=["recomputing", "resident"])
-parser.add_argument("--layers", type=int, default=16)
-options = parser.parse_args()
-with scratch() as name:
-    os.environ["STAGEWISE_CACHE"] = f"{name}/cache"
-    write_jsonl(Path(name, "train.jsonl"), conversations("train")[:16])
-    if options.model == "70B":
-        large(Path(name), options.layers)
-    else:
-        smol(Path(name), options.rounds, options.steps, ["streamed", *options.against])
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", choices=["1.7B", "70B"])
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--against", nargs="*", default=["recomputing", "resident"])
+    parser.add_argument("--layers", type=int, default=16)
+    options = parser.parse_args()
+    with scratch() as name:
+        os.environ["STAGEWISE_CACHE"] = f"{name}/cache"
+        write_jsonl(Path(name, "train.jsonl"), conversations("train")[:16])
+        if options.model == "70B":
+            large(Path(name), options.layers)
+        else:
+            smol(Path(name), options.rounds, options.steps, ["streamed", *options.against])
