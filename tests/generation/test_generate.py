@@ -69,9 +69,11 @@ def test_one_prompt_to_a_trained_adapter_is_streamed(tmp_path, capsys):
     stagewise.train(
         stagewise.compose([*lora_overrides(name, file), "optimizer.lr=0.005", "partition=single"]), tmp_path / "run"
     )
-    (line,) = generate(tmp_path / "answer", f"from_run={tmp_path}/run", 'generate.prompt="w1 w2"')
-    assert line["text"] == greedy(*open_model(name, tmp_path / "run" / "adapter"), "w1 w2", 9)
-    assert line["text"] != greedy(*open_model(name), "w1 w2", 9)
+    asked = ['generate.prompt="w1 w2"', "+generate.config.suppress_tokens=[2]"]  # else it would end its turn at once
+    (line,) = generate(tmp_path / "answer", f"from_run={tmp_path}/run", *asked)
+    tuned, base = open_model(name, tmp_path / "run" / "adapter"), open_model(name)
+    tuned[0].generation_config.suppress_tokens = base[0].generation_config.suppress_tokens = [2]
+    assert line["text"] == greedy(*tuned, "w1 w2", 9) != greedy(*base, "w1 w2", 9) and line["text"]
     assert f"\n{line['text']}\n" in capsys.readouterr().out
 
 
