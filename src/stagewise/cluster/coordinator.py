@@ -10,6 +10,7 @@ from stagewise.cluster.early_start import start_early
 from stagewise.cluster.going_on import GoingOn
 from stagewise.cluster.hosts import HostLost, HostPool, Interrupted
 from stagewise.cluster.job import Job
+from stagewise.cluster.machines import Machines
 from stagewise.cluster.network import LinksFailed
 from stagewise.cluster.offload import fit_to_memory
 from stagewise.cluster.planning import check_fit, choose_plan
@@ -74,7 +75,7 @@ class Coordinator:
         self._current: Attempt | None = None
         # The first attempt finds these, and restarts keep them until a host is gone.
         self._inspection: protocol.Inspection | None = None
-        self._plan: Plan | None = None
+        self._planned: tuple[Planner, Plan] | None = None
 
     def run(self) -> RunResult:
         job, result, pool = self._job, self._result, self._pool
@@ -153,8 +154,7 @@ class Coordinator:
         is_recut = not is_first and self._regroup()
         source = ResumeSource(self._job, self._folder, self._events.warn, self._is_restart or self._job.continuing)
         inspection = self._inspection = self._inspection or self._inspect(source)
-        planner = Planner(inspection.spec, inspection.profile)
-        plan = self._plan = self._plan or self._choose_plan(planner, inspection)
+        planner, plan = self._planned = self._planned or self._choose_plan(inspection)
         if self._action.scope is Scope.PLAN:
             return
 
@@ -178,7 +178,7 @@ class Coordinator:
             attempt = self._current = Attempt(self._job, self._pool, self._events, inspection, plan, source, comparison)
             self._events.emit(WorkersPlaced(planner, plan, group.workers))
         if is_first:
-            check_fit(self._pool, self._events, planner, plan, group.gpu_memory)
+            check_fit(Machines(self._pool, planner, group.gpu_memory), plan, self._events)
         self._recutter.confirm(planner, plan, group.gpu_memory)
         self._begin(attempt, source, inspection, is_first)
         outcome = attempt.run(group, lambda: self._on_ready(group))
@@ -199,20 +199,30 @@ class Coordinator:
             raise
         self._accept()
 
-    def _choose_plan(self, planner: Planner, inspection: protocol.Inspection) -> Plan:
+    def _choose_plan(self, inspection: protocol.Inspection) -> tuple[Planner, Plan]:
+        planner = Planner(inspection.spec, inspection.profile)
         if self._is_announced:  # hosts are gone
-            return self._recutter.plan(planner, inspection)
-        return choose_plan(self._pool, self._topology, self._events, planner, inspection, self._is_restart)
+            return planner, self._recutter.plan(planner, inspection)
+        return planner, choose_plan(self._pool, self._topology, self._events, planner, inspection, self._is_restart)
 
     def _fit_to_memory(self, group: WorkerGroup, planner: Planner, plan: Plan, tells: bool) -> Plan:
         """Have the workers stream what they cannot hold. Only now that they have started is a GPU's memory known."""
-        fitted, notes = fit_to_memory(self._pool, planner, plan, group.gpu_memory)
+        fitted, _, notes, lacks = fit_to_memory(Machines(self._pool, planner, group.gpu_memory), plan, planner.measured)
+        if lacks:
+            raise StagewiseError("\n".join(lacks))
         if fitted is not plan:
             group.replan(fitted)
-        if fitted.is_dealt_out and planner.spec.topology.traits.crosses_internet:
-            notes += disclose(planner.spec, fitted, planner.profile)
-        for note in notes if tells else ():
+        if not tells:
+            return fitted
+        for note in notes:
             self._events.note(note)
+        if any(fitted.layers_of(rank) != plan.layers_of(rank) for rank in range(plan.replica_size)):
+            if not fitted.is_dealt_out:
+                self._events.note("The model is cut elsewhere, to suit the disks:")
+                group.show_places()
+            if planner.spec.topology.traits.crosses_internet:
+                for note in disclose(planner.spec, fitted, planner.profile):
+                    self._events.note(note)
         return fitted
 
     def _group(self, inspection: protocol.Inspection, plan: Plan) -> WorkerGroup:
@@ -238,8 +248,8 @@ class Coordinator:
         try:
             self._topology.gather(self._pool, is_restart=True)
         except HostsGone as gone:
-            self._inspection, self._plan = self._recutter.shrink(gone, self._inspection), None
-        return self._plan is None
+            self._inspection, self._planned = self._recutter.shrink(gone, self._inspection), None
+        return self._planned is None
 
     def _run_for_comparison(
         self, inspection: protocol.Inspection, plan: Plan, source: ResumeSource

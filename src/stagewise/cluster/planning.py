@@ -1,23 +1,22 @@
 """Chooses the plan, by estimates or by what workers measure, and says when it will not fit their memory."""
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from stagewise.cluster.hosts import HostPool
-from stagewise.cluster.offload import fit_on_paper, notes_on_offload
+from stagewise.cluster.machines import Machines
+from stagewise.cluster.offload import fit_to_memory
 from stagewise.cluster.topologies.base import Topology
 from stagewise.cluster.worker_group import WorkerGroup
 from stagewise.config.actions import Scope
 from stagewise.errors import StagewiseError, counted, in_bytes
 from stagewise.messages import protocol
 from stagewise.messages.events import CutMeasured, Events, PlanRequested
-from stagewise.planning.costs import MachineCosts, estimated_times
-from stagewise.planning.device_assignment import Gpu
+from stagewise.planning.costs import MachineCosts, estimated_times, with_conversion
 from stagewise.planning.plan import Plan
 from stagewise.planning.planner import Planner
 from stagewise.planning.remedies import remedies
-from stagewise.planning.simulation import LinkSpeed
+from stagewise.planning.simulation import LinkSpeed, Times
 
 
 def choose_plan(
@@ -29,59 +28,68 @@ def choose_plan(
     is_restart: bool,
 ) -> Plan:
     """Return the plan, after measuring the workers if that is asked for. For `action=plan`, also show it."""
-    spec, plan, machines = planner.spec, planner.first_plan(), None
+    spec, plan, gpu = planner.spec, planner.first_plan(), inspection.gpu
+    machines = Machines(pool, planner, dict.fromkeys(range(plan.workers), gpu.memory) if gpu and gpu.memory else {})
     if spec.partition.measure and spec.action_traits.plans_for_training:
         events.note("Measuring the layers and links on the workers.")
         group = WorkerGroup(pool, topology, events, inspection, plan, is_restart)
         group.spawn()
         group.start(lambda rank: protocol.MeasureLayers(rank, planner.profile))
-        measured = group.await_all(protocol.LayersMeasured, "measuring a layer")
+        reports = group.await_all(protocol.LayersMeasured, "measuring a layer")
         group.let_exit()
-        machines = planner.measured = _measured_machines(pool, planner, measured, group.gpu_memory)
+        machines = Machines(pool, planner, group.gpu_memory)
+        measured = planner.measured = _measured_costs(machines, reports)
         pool.halt(spec.timeouts.shutdown)
-        plan = plan if spec.partition.cuts else planner.best_plan(machines)
-        events.emit(CutMeasured(planner, plan, machines))
+        plan = plan if spec.partition.cuts else planner.best_plan(measured)
+        events.emit(CutMeasured(planner, plan, measured))
     if spec.action_traits.scope is Scope.PLAN:
-        basis = "measured on the workers"
-        if machines is None:
-            machines, basis = _estimated_machines(planner, plan, inspection.flops_per_second or 1.0, inspection.gpu)
-        rooms = machines.memory or _rooms_on_paper(pool, planner, plan)
-        plan, machines, warnings = fit_on_paper(pool, planner, plan, machines, rooms)
-        events.emit(PlanRequested(planner, plan, machines, basis, inspection.total_steps))
-        for note in notes_on_offload(planner, plan, machines):
+        costs, basis = planner.measured, "measured on the workers"
+        if costs is None:
+            costs, basis = _estimated_costs(planner, plan, inspection)
+        fitted = fit_to_memory(machines, plan, costs)
+        events.emit(PlanRequested(planner, fitted.plan, fitted.costs, basis, inspection.total_steps))
+        for note in fitted.notes:
             events.note(note)
-        for warning in (*warnings, *_too_large(planner, plan, rooms)):
+        for warning in (*fitted.lacks_of_space, *_too_large(planner, fitted.plan, machines.rooms(fitted.plan))):
             events.warn(warning)
     return plan
 
 
-def _estimated_machines(planner: Planner, plan: Plan, local_rate: float, gpu: Gpu | None) -> tuple[MachineCosts, str]:
-    given = planner.spec.plan
+def _estimated_costs(planner: Planner, plan: Plan, inspection: protocol.Inspection) -> tuple[MachineCosts, str]:
+    """Return the costs that `action=plan` assumes, and words that say so."""
+    given, gpu, local_rate = planner.spec.plan, inspection.gpu, inspection.flops_per_second or 1.0
     rate = given.gflops * 1e9 if given.gflops else local_rate
-    times = estimated_times(planner.profile, rate)
-    if planner.spec.schedule.recompute:
-        times = [dataclasses.replace(t, backward=t.backward + t.forward * bool(t.backward)) for t in times]
+    conversion = {form: seconds * local_rate / rate for form, seconds in inspection.conversion_seconds.items()}
+    times = with_conversion(_estimates(planner, rate), planner.profile, conversion, planner.spec.schedule.recompute)
     speed = LinkSpeed(given.latency_ms / 1000, given.link_mbit * 1e6 / 8 if given.link_mbit else math.inf)
     local_speed = f"the speed of this machine's {gpu.name}" if gpu else "this machine's speed"
     workers = f"{given.gflops:g} GFLOP/s" if given.gflops else f"{local_speed}, {rate / 1e9:,.0f} GFLOP/s"
     links = f"links of {given.link_mbit:g} Mbit/s" if given.link_mbit else "instant links"
     links += f" with {given.latency_ms:g} ms each way" * bool(given.latency_ms)
     basis = f"estimated for workers with {workers}, and {links}; see plan.gflops and plan.link_mbit, or partition=auto"
-    rooms = [float(gpu.memory)] * plan.workers if gpu and gpu.memory and not planner.spec.partition.memory_gb else []
-    return MachineCosts([times], rooms, dict.fromkeys(plan.connections(), speed)), basis
+    return MachineCosts([times], links=dict.fromkeys(plan.connections(), speed)), basis
 
 
-def _measured_machines(
-    pool: HostPool, planner: Planner, reports: dict[int, protocol.LayersMeasured], gpu_memory: Mapping[int, float]
-) -> MachineCosts:
+def _estimates(planner: Planner, rate: float) -> list[Times]:
+    """Return each layer's estimated times. As in a measurement, the backward pass includes any recomputing."""
+    times = estimated_times(planner.profile, rate)
+    if planner.spec.schedule.recompute:
+        return [cost + Times(backward=cost.forward) if cost.backward else cost for cost in times]
+    return times
+
+
+def _measured_costs(machines: Machines, reports: dict[int, protocol.LayersMeasured]) -> MachineCosts:
     """Return the measured costs. An untried layer gets its estimate, scaled as its worker's other layers were."""
+    planner = machines.planner
     estimates, rows = estimated_times(planner.profile), []
     for report in reports.values():
         pairs = [(timed, estimate) for timed, estimate in zip(report.layers, estimates, strict=True) if timed]
         work = sum(estimate.forward for _, estimate in pairs)
         rate = work / sum(timed.times.forward for timed, _ in pairs) if work else report.flops_per_second
-        scaled = estimated_times(planner.profile, rate)
-        rows.append([timed.times if timed else estimate for timed, estimate in zip(report.layers, scaled, strict=True)])
+        scaled = _estimates(planner, rate)
+        times = [timed.times if timed else estimate for timed, estimate in zip(report.layers, scaled, strict=True)]
+        # A layer is timed with its weights in fp32.
+        rows.append(with_conversion(times, planner.profile, report.conversion_seconds, planner.spec.schedule.recompute))
     for layer, timed in zip(planner.profile.layers, reports[0].layers, strict=True):
         if timed and not planner.spec.schedule.recompute:
             layer.activation_bytes = timed.activation_bytes
@@ -92,20 +100,7 @@ def _measured_machines(
         for report in reports.values()
         for link in report.links
     }
-    return MachineCosts(rows, [room_of(pool, planner, rank, gpu_memory) for rank in reports], links)
-
-
-def room_of(pool: HostPool, planner: Planner, rank: int, gpu_memory: Mapping[int, float]) -> float:
-    if given := planner.spec.partition.memory_gb:
-        return given * 1e9
-    return gpu_memory.get(rank) or pool.host_of(rank).info.memory / len(pool.neighbours(rank))
-
-
-def _rooms_on_paper(pool: HostPool, planner: Planner, plan: Plan) -> list[float]:
-    """Return each worker's memory for `action=plan`. Unstarted ones are taken to have a machine like this each."""
-    is_placed = planner.spec.partition.memory_gb or planner.spec.topology.traits.one_host
-    ranks = range(plan.replica_size)
-    return [room_of(pool, planner, rank, {}) if is_placed else pool.host_of(0).info.memory for rank in ranks]
+    return MachineCosts(rows, list(map(machines.share, reports)), links)
 
 
 def _too_large(planner: Planner, plan: Plan, rooms: Sequence[float]) -> list[str]:
@@ -115,16 +110,15 @@ def _too_large(planner: Planner, plan: Plan, rooms: Sequence[float]) -> list[str
     return []
 
 
-def check_fit(pool: HostPool, events: Events, planner: Planner, plan: Plan, gpu_memory: Mapping[int, float]) -> None:
+def check_fit(machines: Machines, plan: Plan, events: Events) -> None:
     """Refuse weights, or a cache for generating, that cannot fit. Activations are an estimate, so they only warn."""
-    memory, separately, doubt = planner.memory(plan), planner.spec.partition.memory_gb, ""
+    pool, planner = machines.pool, machines.planner
+    memory, doubt = planner.memory(plan), ""
     for rank in range(plan.workers):
-        is_alone = separately or rank in gpu_memory
-        sharing = [rank] if is_alone else [other for other in pool.neighbours(rank) if other not in gpu_memory]
+        sharing = machines.sharing(rank)
         held = [memory[stage.index] for other in sharing for stage in plan.stages_of(other)]
-        processes = planner.process_bytes * len(sharing) * (rank not in gpu_memory)
-        needed = processes + sum(usage.total for usage in held)
-        room = room_of(pool, planner, rank, gpu_memory) if is_alone else pool.host_of(rank).info.memory
+        processes = planner.process_bytes * len(sharing) * (rank not in machines.gpu_memory)
+        needed, room = processes + sum(usage.total for usage in held), machines.share(rank) * len(sharing)
         if needed > room:
             who = pool.name(rank) if len(sharing) == 1 else pool.host_of(rank).info.name
             if needed - (cache := sum(usage.cache for usage in held)) < room:

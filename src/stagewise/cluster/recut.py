@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from stagewise.cluster.hosts import HostPool
 from stagewise.cluster.job import Job, list_override
-from stagewise.cluster.planning import check_fit, choose_plan, room_of
+from stagewise.cluster.machines import Machines
+from stagewise.cluster.planning import check_fit, choose_plan
 from stagewise.cluster.topologies.base import HostsGone, Topology
 from stagewise.config.schema import PartitionSpec
 from stagewise.errors import StagewiseError, counted, listing
@@ -59,7 +60,7 @@ class Recutter:
             return
         pool, partition = self._pool, planner.spec.partition
         try:
-            check_fit(pool, self._events, planner, plan, gpu_memory)
+            check_fit(Machines(pool, planner, gpu_memory), plan, self._events)
         except StagewiseError as error:
             # Where only each worker's limit is in the way, the hosts that are left can hold more workers.
             has_room = sum(planner.worker_memory(plan)) <= sum(host.info.memory for host in pool.hosts)
@@ -122,7 +123,7 @@ def partition_overrides(before: PartitionSpec, after: PartitionSpec) -> list[str
 
 def _within_limits(pool: HostPool, planner: Planner, balanced: Plan) -> Plan:
     """Return `balanced`, or the best other plan if that one would send raw input or outgrow a host."""
-    rooms = [room_of(pool, planner, rank, {}) for rank in range(balanced.replica_size)]
+    rooms = Machines(pool, planner).rooms(balanced)
     fits = all(needed <= room for needed, room in zip(planner.worker_memory(balanced), rooms, strict=True))
     if fits and planner.allows(balanced):
         return balanced

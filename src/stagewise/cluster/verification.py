@@ -3,6 +3,7 @@
 import dataclasses
 
 from stagewise.cluster.hosts import HostPool
+from stagewise.cluster.machines import Machines
 from stagewise.messages.protocol import Inspection
 from stagewise.planning.plan import Plan
 from stagewise.planning.planner import Planner
@@ -11,7 +12,7 @@ from stagewise.planning.planner import Planner
 def other_run(pool: HostPool, inspection: Inspection, plan: Plan) -> tuple[Inspection, Plan] | None:
     """Return another cut with other micro-batches, if the unsplit model would not fit beside worker 0's stages."""
     spec, profile = inspection.spec, inspection.profile
-    planner, given = Planner(spec, profile), spec.partition.memory_gb
+    planner = Planner(spec, profile)
     needs = planner.worker_memory(plan)
     state = sum(layer.state_bytes + layer.trainable_bytes * (1 + profile.optimizer_copies) for layer in profile.layers)
     activations: float = sum(layer.activation_bytes for layer in profile.layers) * len(profile.microbatch_sizes)
@@ -22,8 +23,9 @@ def other_run(pool: HostPool, inspection: Inspection, plan: Plan) -> tuple[Inspe
         vocabulary = max(size for shape in profile.layers[-1].state.values() for size in shape)
         activations = activations * positions / profile.tokens + 3 * 4 * positions * vocabulary
     whole = state + activations
-    beside = needs[0] if given else sum(needs[rank % plan.replica_size] for rank in pool.neighbours(0))
-    if plan.replica_size == 1 or whole + beside <= (given * 1e9 if given else pool.host_of(0).info.memory):
+    machines = Machines(pool, planner)
+    beside = [needs[rank % plan.replica_size] for rank in machines.sharing(0)]
+    if plan.replica_size == 1 or whole + sum(beside) <= machines.share(0) * len(beside):
         return None
     # Smaller micro-batches where there are any, since they need no more memory.
     count, samples = spec.trainer.microbatches, sum(profile.microbatch_sizes)

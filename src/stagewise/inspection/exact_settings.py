@@ -4,9 +4,8 @@ import dataclasses
 import functools
 from collections import Counter
 
-import psutil
-
 from stagewise.common.forking import in_a_child
+from stagewise.common.limits import usable_memory
 from stagewise.config.actions import Scope
 from stagewise.config.layers import INPUT
 from stagewise.config.schema import Spec
@@ -22,7 +21,7 @@ from stagewise.model.tracing.graph import CannotBeCut, Misfit
 from stagewise.planning.costs import ModelProfile
 from stagewise.planning.microbatching import best_count, may_choose_for_speed
 from stagewise.planning.plan import Behaviour, OptimizerScope
-from stagewise.planning.sizing import MIRROR_COPIES
+from stagewise.planning.sizing import MIRROR_COPIES, room_of
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.datasets import Datasets
 
@@ -225,7 +224,7 @@ class ExactSettings:
         trained = sum(layer.trainable_bytes for layer in profile.layers)
         elsewhere = trained * (1 - 1 / spec.partition.replica_size)
         needed = trained * profile.optimizer_copies + elsewhere * MIRROR_COPIES
-        room = spec.partition.memory_gb * 1e9 if spec.partition.memory_gb else psutil.virtual_memory().total
+        room = room_of(spec, usable_memory(), sharing=1)
         if needed > room:
             self._accept(
                 f"{cause}, so it is exact only in one place. It would need about {in_bytes(needed)} on worker 0, which "

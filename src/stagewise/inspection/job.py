@@ -59,7 +59,8 @@ def _report(
     exact: ExactSettings, datasets: Datasets, total_steps: int | None, info: DataInfo, warnings: list[str]
 ) -> Inspection:
     spec, model = exact.spec, exact.model
-    rate, gpu = speed_here(spec) if spec.action_traits.scope is Scope.PLAN else (None, None)
+    is_plan = spec.action_traits.scope is Scope.PLAN
+    rate, conversion, gpu = speed_here(spec, exact.profile) if is_plan else (None, {}, None)
     profile = dataclasses.replace(exact.profile, process_bytes=0) if gpu else exact.profile
     notes = [*notes_on_adapter(model.adapter), *datasets.notes, *model.notes, *(model.tracing or {}).get("notes", ())]
     notes += [*exact.notes, *notes_on_speed(spec, model, profile)]
@@ -68,7 +69,7 @@ def _report(
     profile = dataclasses.replace(profile, cache_shape=max(profile.cache_shape, held_out.cache_shape, key=math.prod))
     caveats = [*exact.caveats, *caveats_of_config(spec)]
     return Inspection(
-        spec, model, profile, total_steps, info.known, datasets.fitted, rate, notes, warnings, caveats, gpu
+        spec, model, profile, total_steps, info.known, datasets.fitted, rate, notes, warnings, caveats, gpu, conversion
     )
 
 

@@ -348,6 +348,7 @@ class Inspection(Answer):
     warnings: list[str]
     caveats: list[str]
     gpu: Gpu | None = None  # what `flops_per_second` was measured on, if not on the CPU
+    conversion_seconds: dict[str, float] = field(default_factory=dict)  # there, for an entry in each frozen format
 
 
 class Preload(ToWorker):
@@ -413,6 +414,7 @@ class LayersMeasured(Answer):
     links: list[LinkMeasurement]
     layers: list[LayerMeasurement | None]
     flops_per_second: float
+    conversion_seconds: dict[str, float]  # for an entry in each format of the frozen weights
 
 
 class RunAction(ToWorker):

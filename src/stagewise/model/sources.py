@@ -17,6 +17,7 @@ from stagewise.model.remembering import remembered
 from stagewise.model.tracing.builder import TracedBuilder
 from stagewise.model.tracing.graph import TracedModule
 from stagewise.model.tracing.trace import trace_module
+from stagewise.planning.sizing import room_of
 from stagewise.storage.resolved_model import ResolvedModel
 
 
@@ -30,8 +31,7 @@ def open_builder(model: ResolvedModel, seed: int) -> ModelBuilder:
 def needs_tracing(spec: Spec, model: ResolvedModel) -> bool:
     """Tell whether the model is an existing module that must be cut into layers."""
     # Recomputing saves nothing in a model of one layer, and streaming could not order its work by layer.
-    room = (spec.partition.memory_gb or 0) * 1e9 or usable_memory()
-    is_large = 2 * sum(tensor.size for tensor in model.files.tensors.values()) > room
+    is_large = 2 * sum(tensor.size for tensor in model.files.tensors.values()) > room_of(spec, usable_memory())
     may_stream = model.offload == "always" or (model.offload == "auto" and is_large)
     recomputes = (spec.schedule.recompute or may_stream) and (model.packed or model.adapter)
     return bool(

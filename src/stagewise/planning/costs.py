@@ -1,7 +1,7 @@
 """What is known of a model's layers and of the workers, as plain numbers."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +49,7 @@ class MatrixProfile:
     held_bytes: float
     is_lookup: bool = False  # only some of its rows are read, as of an embedding
     quantization: str | None = None  # in its file
+    form: str | None = None  # that it is held in, if it is frozen and that is not fp32
 
 
 @dataclass
@@ -156,3 +157,15 @@ def estimated_times(profile: ModelProfile, flops_per_second: float = 1.0) -> lis
         update = trained * _UPDATE_FLOPS_PER_PARAMETER / flops_per_second
         times.append(Times(seconds, seconds * (layer.passes > 1 or trained > 0), seconds * share, update))
     return times
+
+
+def with_conversion(
+    times: Sequence[Times], profile: ModelProfile, seconds_an_entry: Mapping[str, float], recomputes: bool
+) -> list[Times]:
+    """Add the time of upcasting or dequantizing frozen weights, which each pass takes however few its rows are."""
+    longer = []
+    for cost, layer in zip(times, profile.layers, strict=True):
+        multiplied = [matrix for matrix in layer.matrices if not matrix.is_lookup]
+        seconds = sum(matrix.entries * seconds_an_entry.get(matrix.form or "", 0.0) for matrix in multiplied)
+        longer.append(cost + Times(seconds, seconds * (1 + recomputes) if cost.backward else 0.0))
+    return longer

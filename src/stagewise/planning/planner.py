@@ -18,6 +18,7 @@ from stagewise.planning.sizing import training_bytes
 
 _EXHAUSTIVE_CUTS = 400
 _SMALL_ACTIVATIONS = 256 << 20  # bytes, of a whole batch in the whole model
+_UPLOAD_SPEED = 1e10  # bytes a second from pinned memory to a GPU, as over PCIe 3
 _REACH = (-4, -2, -1, 1, 2, 4)
 
 
@@ -161,10 +162,17 @@ class Planner:
             cost = sum((machines.times_on(stage.worker)[self._number[name]] for name in stage.layers), Times())
             forward, backward = cost.forward, cost.backward + cost.forward * bool(plan.recomputes and cost.backward)
             if size := self._read_in_a_pass(plan, stage):
-                reading = size / machines.disks[stage.worker]
+                reading = size / self.reading_speed(plan, stage.worker, machines)
                 forward, backward = max(forward, reading), backward and max(backward, reading)
             times.append(Times(forward, backward, cost.weights, cost.update))
         return times
+
+    def reading_speed(self, plan: Plan, worker: int, machines: MachineCosts) -> float:
+        """Return the bytes a second that a worker streams. What a GPU's worker has pinned needs no disk."""
+        if not (pinned := plan.streaming_of(worker).host_bytes):
+            return machines.disks[worker]
+        share = pinned / self.streamed_bytes(plan, worker)
+        return 1 / (share / _UPLOAD_SPEED + (1 - share) / machines.disks[worker])
 
     def _read_in_a_pass(self, plan: Plan, stage: StagePlan) -> float:
         """Return what a stage streams for each micro-batch. A group shares one read, if the window holds the stage."""

@@ -11,12 +11,28 @@ MIRROR_COPIES = 3
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1.0, "nf4": 0.5 + 4 / 64, "mxfp4": 0.5 + 1 / 32}
 
 
+def room_of(spec: Spec, host_memory: float, sharing: int | None = None, gpu_memory: float | None = None) -> float:
+    """Return the bytes that a worker may use: what the user says, or its GPU's, or an even share of its host's.
+
+    `sharing` workers are on that host. If it is not given, they are all there, or each has a host to itself.
+    """
+    return (spec.partition.memory_gb or 0) * 1e9 or gpu_memory or host_memory / (sharing or _workers_here(spec))
+
+
+def _workers_here(spec: Spec) -> int:
+    return spec.partition.workers if spec.topology.traits.one_host else 1
+
+
 def held_as(profile: ModelProfile, frozen_dtype: str) -> ModelProfile:
     def resized(matrix: MatrixProfile) -> MatrixProfile:
         is_stored = frozen_dtype == "stored" or (frozen_dtype in ("int8", "nf4") and not matrix.is_quantizable)
         stored_bytes = _BYTES[matrix.quantization] if matrix.quantization else profile.stored_bytes
         entry_bytes = stored_bytes if is_stored else _BYTES[frozen_dtype]
-        return dataclasses.replace(matrix, held_bytes=entry_bytes * matrix.entries) if matrix.is_frozen else matrix
+        form = None if entry_bytes >= _BYTES["fp32"] else frozen_dtype
+        if form and is_stored:
+            form = f"published {matrix.quantization}" if matrix.quantization else "bf16"
+        held = dataclasses.replace(matrix, held_bytes=entry_bytes * matrix.entries, form=form)
+        return held if matrix.is_frozen else matrix
 
     def of_layer(layer: LayerProfile) -> LayerProfile:
         matrices = tuple(map(resized, layer.matrices))
@@ -34,10 +50,9 @@ def converted_bytes(spec: Spec, memory: float, stored: int, entry_bytes: int | N
     model, partition = spec.model, spec.partition
     if model.offload == "never" or (entry_bytes and model.frozen_dtype not in ("int8", "nf4")):
         return 0
-    here = partition.replica_size if spec.topology.traits.one_host else 1
+    here = min(_workers_here(spec), partition.replica_size)  # replicas share what is written
     held = stored * (_BYTES[model.frozen_dtype] / entry_bytes if entry_bytes else 1) * here / partition.replica_size
-    room = (partition.memory_gb or 0) * 1e9 * here or memory
-    return held if model.offload == "always" else max(0.0, held - room)
+    return held if model.offload == "always" else max(0.0, held - here * room_of(spec, memory))
 
 
 def with_lora(profile: ModelProfile, rank: int) -> ModelProfile:

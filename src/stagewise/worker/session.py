@@ -15,6 +15,7 @@ from stagewise.config.instantiate import check_imports
 from stagewise.devices.allocator import keep_freed_memory
 from stagewise.devices.selection import is_out_of_memory, out_of_memory_advice, take_devices
 from stagewise.errors import StagewiseError, listing
+from stagewise.inspection.profiling.conversion import conversion_seconds
 from stagewise.inspection.profiling.layers import measure_layers
 from stagewise.inspection.profiling.links import diagnose, measure_links
 from stagewise.inspection.profiling.speed import flops_per_second
@@ -162,7 +163,8 @@ class WorkerSession:
             layers = measure_layers(
                 self._spec, self._model, profile, self._plan, device, lambda: self._control.send(protocol.Progress())
             )
-            return protocol.LayersMeasured(links, layers, flops_per_second(device))
+            conversion = conversion_seconds(profile, device, torch.float32)
+            return protocol.LayersMeasured(links, layers, flops_per_second(device), conversion)
 
     def close(self) -> None:
         self._exchange.link.close()

@@ -28,6 +28,7 @@ from stagewise.planning.costs import ModelProfile
 from stagewise.planning.plan import Layer, Plan, StagePlan
 from stagewise.planning.schedule import BACKWARD, FORWARD, UPDATE, WEIGHTS
 from stagewise.planning.simulation import Times
+from stagewise.planning.sizing import room_of
 from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.training.optim.optimizer import ShardOptimizer
 from stagewise.transport.staging import all_to_device
@@ -43,7 +44,7 @@ def measure_layers(
 ) -> list[LayerMeasurement | None]:
     """Time each layer, or give None if it cannot be tried here. The run itself starts in fresh processes."""
     builder = open_builder(model, spec.seed)
-    room = (spec.partition.memory_gb or 0) * 1e9 or usable_memory()
+    room = room_of(spec, usable_memory())  # the workers of a host measure at the same time
     inputs_known = [
         layer
         for layer in profile.graph
