@@ -30,6 +30,7 @@ from stagewise.storage.weights import PART_SEPARATOR
 from stagewise.training.checkpoint.frozen import FrozenWeights
 from stagewise.training.checkpoint.tensor_store import TensorStore
 from stagewise.training.datasets import Datasets
+from stagewise.training.learning import LearningCheck
 from stagewise.training.measuring import MetricSet
 from stagewise.training.objective import Objective
 from stagewise.training.optim.update import Update
@@ -71,6 +72,7 @@ class Engine:
         self._generation = GenerationPasses(self.pipeline, builder, self._leave_training)
         self.generator = objective.generator = Generator(self._generation, control)
         self.update = Update(spec, plan, self.shard, self.pipeline.ties, exchange) if trains else None
+        self.learning = LearningCheck(self.shard, exchange, plan.team(self.rank))
         self._guard: BufferGuard | None = None
         # Collectives cannot be left halfway, and half a step would leave its mark on state that a pass changes.
         is_reversible = not (plan.behaviour.changes_buffers or plan.behaviour.changed or exchange.link.is_ordered)
@@ -160,6 +162,7 @@ class Engine:
             terms, suspects = pipeline.find_gradients(command, scoring)
         if self._may_drop_steps:  # so no worker updates its weights unless all could read theirs
             self.exchange.total(f"{command.label}/read", range(self.plan.workers), None)
+        self.learning.check_step(command, terms["loss"])
         for parameter in () if command.sizes else self.shard.trainable.values():
             parameter.grad = torch.zeros_like(parameter)  # the objective found nothing to learn, but momentum goes on
         check = functools.partial(pipeline.check_gradients, command.step, terms["loss"], suspects)

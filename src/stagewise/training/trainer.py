@@ -74,6 +74,7 @@ class Trainer:
                 raise Stopped
             if self._checkpoint_is_due(is_best):
                 self._save(last=False)
+        self._engine.learning.check_end()
         if not self._monitor.evaluation:
             self._evaluate(is_last=True)
         self._samples.finish(self._step)
