@@ -14,7 +14,7 @@ from stagewise.huggingface.build import from_config
 from stagewise.inspection.probe.packing import try_packing
 from stagewise.storage.resolved_model import ResolvedModel
 
-from support.chats import padded
+from support.chats import generated, padded
 from support.family_trial import BATCHES, job, logits_of, open_whole, try_family
 from support.in_process import InProcess
 from support.needs import long
@@ -40,6 +40,19 @@ def test_a_structure_trains_merges_and_generates_as_under_peft(tmp_path, family,
     adapter = json.loads((tmp_path / "run" / "adapter" / "adapter_config.json").read_text())
     opened = library("peft").AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run" / "adapter")
     assert type(opened.get_base_model()) is type(open_whole(adapter["base_model_name_or_path"], family))
+
+
+@pytest.mark.long
+def test_a_cut_hybrid_answers_a_prompt_of_one_token(tmp_path, transformers_imported):
+    folder = save_tiny_model(tmp_path / "model", "qwen3_5_text")
+    (folder / "chat_template.jinja").unlink()
+    asked = ["action=generate", "model=huggingface", f"model.name={folder}", "generate.prompt=k"]
+    result = stagewise.train(stagewise.compose([*asked, "generate.max_new_tokens=4"]), tmp_path / "run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer.encode("k", return_tensors="pt")
+    expected = open_whole(folder, "qwen3_5_text").generate(tokens, max_new_tokens=4)[0, 1:]
+    assert tokens.numel() == 1 and len(result.workers) == 2
+    assert generated(result.run_dir)[0]["text"] == tokenizer.decode(expected, skip_special_tokens=True) != ""
 
 
 def batch_for(folder):

@@ -120,7 +120,9 @@ class Generator:
         if not slots:
             return None
         pipeline = self._pipeline
-        command = Command(CommandKind.GENERATE, instructions=[(slot, self._new_sampler(slot)) for slot in slots])
+        input, place = _of_several_tokens(input)
+        samplers = [(slot, self._new_sampler(slot)) for slot in slots]
+        command = Command(CommandKind.GENERATE, instructions=(place, samplers))
         command = pipeline.commands.issue(command, Microbatches([len(slots)], [input], None))
         finish = self._passes.begin(command)
 
@@ -158,3 +160,13 @@ class Generator:
             return None
         seed_words = [self._pipeline.spec.seed, *self._seed_words, answer.number]
         return {"seed_words": seed_words, **self._settings.for_sampler(answer.prompt.tokens)}
+
+
+def _of_several_tokens(input: Any) -> tuple[Any, int]:
+    """Pad a causal model's lone token, and return the place of the logits that are wanted.
+
+    Hybrid models take a lone token for a step of cached decoding, and go another way than their trace does.
+    """
+    if isinstance(input, dict) and "attention_mask" in input and input["input_ids"].shape[1] == 1:
+        return {"input_ids": input["input_ids"].repeat(1, 2), "attention_mask": torch.tensor([[1, 0]])}, 0
+    return input, -1

@@ -25,7 +25,10 @@ _LARGE = 1 << 16  # entries of a weight; a model with none that large would not 
 
 
 class GenerationPasses:
-    """Carries out GENERATE commands. Their instructions have each answer's slot and, if it is new, its sampler."""
+    """Carries out GENERATE commands.
+
+    Their instructions have the place of an uncached text's last token, and each answer's slot and new sampler, if any.
+    """
 
     def __init__(self, pipeline: Pipeline, builder: Any, leave_training: Callable[[], None]) -> None:
         self.pipeline, self.builder, self._leave_training = pipeline, builder, leave_training
@@ -49,7 +52,8 @@ class GenerationPasses:
         def finish() -> None:
             with self._generating():
                 for output in take_outputs():
-                    tokens = self._choose(self._logits(output), command.instructions)
+                    place, samplers = command.instructions
+                    tokens = self._choose(self._logits(output, place), samplers)
                     self.pipeline.exchange.send(0, f"{command.label}/tokens", tokens)
 
         return finish
@@ -88,7 +92,7 @@ class GenerationPasses:
                 route_norms(built.module)
             return is_decoding()
 
-    def _logits(self, output: Any) -> Tensor:
+    def _logits(self, output: Any, place: int) -> Tensor:
         output = self.builder.restore_output(output)
         if self._head:
             with self.pipeline.precision():
@@ -99,7 +103,7 @@ class GenerationPasses:
                 f"Generating needs logits for each token, but the model gave {describe(output)}. Name them with "
                 "model.output, or use action=predict."
             )
-        return logits[:, -1].float()
+        return logits[:, place].float()
 
     def _choose(self, logits: Tensor, instructions: list[tuple[int, dict[str, Any] | None]]) -> list[int]:
         self._samplers |= {slot: Sampler(**arguments) for slot, arguments in instructions if arguments}
