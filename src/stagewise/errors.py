@@ -1,7 +1,10 @@
 """The errors that users see, and the wording that they share."""
 
 import difflib
+import errno
+import os
 import re
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +24,22 @@ class Fault(StagewiseError):
 
 class WeightsLost(StagewiseError):
     """A file that frozen weights are streamed from has changed or vanished. What has been trained is still good."""
+
+
+def explain_os_error(error: OSError, run_dir: Path, key: str = "hydra.run.dir") -> str:
+    """Word an error of the system that nothing expected. It is blamed on the run's directory only if it lies there."""
+    problem, is_full = (error.strerror or str(error)).rstrip("."), error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if error.errno == errno.EMFILE:
+        return f"{problem}. Raise the limit with `ulimit -n`."
+    if isinstance(error.filename, str | bytes | os.PathLike):
+        path, run_dir = Path(os.fsdecode(error.filename)).absolute(), run_dir.absolute()
+        if path.is_relative_to(run_dir) or run_dir.is_relative_to(path):
+            return f"{path}: {problem}. {'Free space, or choose' if is_full else 'Choose'} another {key}."
+        return f"{path}: {problem}.{' Free space on its disk.' if is_full else ''}"
+    if is_full:  # a write does not say to which file
+        return f"{problem}. Free space, or move what is on the full disk: {key}={run_dir}, or TMPDIR."
+    calls = traceback.extract_tb(error.__traceback__)
+    return f"{problem}, in {calls[-1].name} at {calls[-1].filename}:{calls[-1].lineno}." if calls else f"{problem}."
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

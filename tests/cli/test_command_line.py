@@ -7,9 +7,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import textwrap
 
 import pytest
+
+import stagewise
 
 from support.runs import ROOT, TRAIN, arguments, losses, read_json, write_conf
 
@@ -38,6 +41,26 @@ def test_help_and_the_config_need_no_torch(flags, words):
 def test_a_mistake_is_one_line(start, mistake, words):
     error = start(*TRAIN, *mistake.split()).finish(1).err
     assert error.count("\n") == 1 and words in error
+
+
+@pytest.mark.parametrize(
+    ("words", "ending"),
+    [
+        ("hydra.run.dir=file/run", "file/run: Not a directory. Choose another hydra.run.dir."),
+        ("-m seed=1,2 hydra.sweep.dir=file/sweep", "file/sweep: Not a directory. Choose another hydra.sweep.dir."),
+        pytest.param(f"from_run={'x' * 300}", ": File name too long.", id="from_run"),
+    ],
+)
+def test_an_error_of_the_system_names_the_key_only_if_that_is_to_blame(tmp_path, start, words, ending):
+    (tmp_path / "file").touch()
+    error = start(*TRAIN, *words.split()).finish(1).err
+    assert error.count("\n") == 1 and error.endswith(f"{ending}\n")
+
+
+def test_an_error_outside_the_run_directory_is_not_blamed_on_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(stagewise.StagewiseError, match=r"gone/stagewise-code-\w+: No such file or directory\.$"):
+        stagewise.train(stagewise.compose([]), tmp_path / "run")
 
 
 @pytest.mark.long

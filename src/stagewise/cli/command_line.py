@@ -7,16 +7,15 @@ import sys
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from stagewise._compat.hydra import Hydra, get_args_parser, holding_back_files, reword_sweep_banner
 from stagewise.config.compose import PRIMARY, hydra_app
-from stagewise.config.from_run import expand_from_run
+from stagewise.config.from_run import expand_from_run, typed_values
 from stagewise.config.limits import limited_interpolation
 from stagewise.config.recipe import expand_recipe
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, explain_os_error
 from stagewise.version import VERSION
 
 
@@ -37,6 +36,11 @@ def main() -> None:
         status = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except OSError as error:
+        key = "hydra.sweep.dir" if arguments.multirun else "hydra.run.dir"
+        directory = Path(typed_values(arguments.overrides).get(key, "outputs"))
+        print(f"error: {explain_os_error(error, directory, key)}", file=sys.stderr)
         status = 1
     sys.exit(status)
 
@@ -83,15 +87,10 @@ def _run(app: Hydra, name: str, arguments: argparse.Namespace) -> int:
         held.clear()
         return invocation.run(config, HydraConfig.get(), files)
 
-    try:
-        with holding_back_files() as held:
-            if is_sweep:
-                reword_sweep_banner()
-                app.multirun(name, task, [*overrides, "hydra.mode=MULTIRUN"])
-            else:
-                app.run(name, task, [*overrides, "hydra.mode=RUN"])
-    except HydraException:
-        raise  # an option that does not exist is an OSError too
-    except OSError as error:
-        raise StagewiseError(f"{error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
+    with holding_back_files() as held:
+        if is_sweep:
+            reword_sweep_banner()
+            app.multirun(name, task, [*overrides, "hydra.mode=MULTIRUN"])
+        else:
+            app.run(name, task, [*overrides, "hydra.mode=RUN"])
     return invocation.finish()

@@ -13,7 +13,7 @@ from stagewise.cluster.provenance import finding_earlier_code, stored_main_objec
 from stagewise.cluster.takeover import write_hydra_files
 from stagewise.config.actions import Scope
 from stagewise.config.schema import Spec
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, explain_os_error
 from stagewise.messages.events import Events
 from stagewise.report.reporter import Reporter
 from stagewise.report.run import record_unattended
@@ -43,8 +43,7 @@ def launch(job: Job) -> RunResult:
     except StagewiseError as error:
         return refuse(job.run_dir, error, may_record and not isinstance(error, DirectoryInUse), job.hydra_files)
     except OSError as error:
-        text = f"{error.filename or job.run_dir}: {error.strerror}. Choose another hydra.run.dir."
-        return refuse(job.run_dir, text, may_record, job.hydra_files)
+        return refuse(job.run_dir, explain_os_error(error, job.run_dir), may_record, job.hydra_files)
     return reporter.result or result
 
 
