@@ -26,7 +26,7 @@ from stagewise.common.signals import on_stop_signal
 from stagewise.config.actions import Scope
 from stagewise.config.resolvers import in_batch_job
 from stagewise.config.stored_run import with_stored_base
-from stagewise.errors import Fault, StagewiseError, counted, shown_path
+from stagewise.errors import Fault, StagewiseError, counted, explain_os_error, shown_path
 from stagewise.messages import protocol
 from stagewise.messages.events import (
     Detail,
@@ -92,7 +92,7 @@ class Coordinator:
             except StagewiseError as error:
                 result.error, result.host_lost = str(error), isinstance(error, HostLost)
             except OSError as error:
-                result.error = f"{error.filename or job.run_dir}: {error.strerror}. Free space, or move hydra.run.dir."
+                result.error = explain_os_error(error, job.run_dir)
             except BaseException as error:
                 result.error = f"stagewise itself failed: {error!r}"
                 raise
