@@ -1,6 +1,7 @@
 """`action=export` gives a folder that transformers opens, and that a real Ollama prompts and answers as we do."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -34,7 +35,7 @@ TEMPLATES = {
         "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
         "{{ m.content }} [A]{% else %}{{ m.content }}<end>{% endif %}{% endfor %}"
     ),
-    "odd characters": TURNS.replace("<turn>", "{{ '\"\"\"\\\\ {' }}{{ '{ é }' }}}") + PROMPT,
+    "odd characters": TURNS.replace("<turn>", "{{ '\"\"\"\\\\ {' }}{{ '{ é\u00a0}' }}}") + PROMPT,
 }
 FACTS = {"Where's the (old) laser?": "In the attic.", "And key 12?": "It's under the mat."}
 HISTORY = [
@@ -46,14 +47,19 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 CHATS = [[*system, *turns] for system in ([], [SYSTEM]) for turns in (HISTORY[:2], HISTORY, HISTORY + HISTORY[:2])]
 
 
-def save_small_llama(folder):
+def save_small_llama(folder, splitting="Llama 3", **settings):
     """Its end of text is not its end of a turn, its tokenizer adds a BOS, and its rope is not the default."""
     pieces, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
     pieces.pre_tokenizer = steps.Sequence(
-        [steps.Split(tokenizers.Regex(WORDS), "isolated"), steps.ByteLevel(False, use_regex=False)]
+        {
+            "Llama 3": [steps.Split(tokenizers.Regex(WORDS), "isolated"), steps.ByteLevel(False, use_regex=False)],
+            "SmolLM2": [steps.Digits(individual_digits=True), steps.ByteLevel(False)],
+            "GPT-2": [steps.ByteLevel(False)],
+            "its own": [steps.Split(tokenizers.Regex(r"\s?\S+"), "isolated"), steps.ByteLevel(False, use_regex=False)],
+        }[splitting]
     )
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=320, special_tokens=["<s>", "</s>", "<turn>", "<end>"], initial_alphabet=steps.ByteLevel.alphabet()
+        vocab_size=340, special_tokens=["<s>", "</s>", "<turn>", "<end>"], initial_alphabet=steps.ByteLevel.alphabet()
     )
     pieces.train_from_iterator([f"{turn['role']}\n{turn['content']}" for turn in CHATS[-1]], trainer)
     pieces.decoder = tokenizers.decoders.ByteLevel()
@@ -63,7 +69,13 @@ def save_small_llama(folder):
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        **sizes, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, rope_theta=50.0, tie_word_embeddings=True
+        **sizes,
+        **settings,
+        vocab_size=len(tokenizer),
+        bos_token_id=0,
+        eos_token_id=1,
+        rope_theta=50.0,
+        tie_word_embeddings=True,
     )
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
@@ -120,6 +132,32 @@ def exported(folder, *overrides):
     said = []
     export_model(make_spec(stagewise.compose(["action=export", *overrides])), folder, said.append)
     return " ".join(getattr(message, "text", "") for message in said)
+
+
+@pytest.mark.long
+def test_ollama_splits_as_smollm2_does_and_scales_the_rope(tmp_path):
+    name = save_small_llama(tmp_path / "model", "SmolLM2", rope_scaling={"rope_type": "linear", "factor": 2.0})
+    exported(folder := tmp_path / "export", "model=huggingface", f"model.name={name}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    with running_ollama(tmp_path) as ollama:
+        assert ollama.command("create", "small", "-f", folder / "Modelfile").returncode == 0
+        for *messages, _ in CHATS:
+            ours = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            assert [0, *ollama.tokens("small", ollama.prompt("small", messages))][: len(ours)] == ours
+        assert ollama.ask("show", model="small")["model_info"]["llama.rope.scaling.factor"] == 2
+
+
+@pytest.mark.parametrize(
+    ("splitting", "warning"),
+    [("Llama 3", None), ("SmolLM2", "at blank lines"), ("GPT-2", "does not know"), ("its own", "does not know")],
+)
+def test_the_tokenizer_keeps_its_tokens_and_what_ollama_splits_differently_is_told(tmp_path, splitting, warning):
+    name = save_small_llama(tmp_path / "model", splitting)
+    said = exported(tmp_path / "export", "model=huggingface", f"model.name={name}")
+    assert warning in said if warning else "FROM ./model.gguf" not in said
+    text = "".join(random.Random(0).choices([*"'s( \n\r\t12é\u00a0\u0301你😀", *FACTS], k=2000))
+    before, after = (tokenizers.Tokenizer.from_file(str(one / "tokenizer.json")) for one in (name, tmp_path / "export"))
+    assert after.pre_tokenizer.pre_tokenize_str(text) == before.pre_tokenizer.pre_tokenize_str(text)
 
 
 def tensors_in(folder):
@@ -200,6 +238,11 @@ def test_a_template_that_ollama_cannot_follow_gets_no_modelfile(tmp_path):
     said = exported(tmp_path / "export", "model=huggingface", f"model.name={name}")
     assert "There is no Modelfile" in said and "ollama create" not in said and "vllm serve" in said
     assert not (tmp_path / "export" / "Modelfile").exists()
+
+
+def test_a_system_prompt_that_ollama_would_change_is_refused():
+    with pytest.raises(StagewiseError, match=r"cannot hold the character U\+200C"):
+        modelfile("{{ .Prompt }}", "zero\u200cwidth", {}, [])
 
 
 @pytest.mark.parametrize(

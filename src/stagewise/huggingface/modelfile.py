@@ -58,7 +58,14 @@ class Frame:
 
 def _text(literal: str) -> str:
     """Return an action that writes the text. A string in JSON is one in Go too."""
-    return f"{{{{ {json.dumps(literal, ensure_ascii=False)} }}}}" if literal else ""
+    string = json.dumps(literal, ensure_ascii=False)
+    string = "".join(f"\\U{ord(letter):08x}" if _is_dropped(letter) else letter for letter in string)
+    return f"{{{{ {string} }}}}" if literal else ""
+
+
+def _is_dropped(letter: str) -> bool:
+    """Tell whether Ollama skips this character when it reads a Modelfile, as it does a no-break space."""
+    return not letter.isprintable() and letter not in "\t\r\n"
 
 
 def frame_of(render: Render) -> Frame | None:
@@ -93,4 +100,8 @@ def modelfile(template: str, system: str | None, parameters: Mapping[str, Any], 
 def _quoted(text: str) -> str:
     if '"""' in text:
         raise StagewiseError(f"A Modelfile cannot hold three quotation marks in a row, as in {text!r}. Change that.")
+    if dropped := next(filter(_is_dropped, text), None):
+        raise StagewiseError(
+            f"A Modelfile cannot hold the character U+{ord(dropped):04X}, as in {text!r}. Change that."
+        )
     return f'"""{text}"""'

@@ -1,7 +1,6 @@
 """What servers need of an exported model's small files, beyond what transformers itself does."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from stagewise.common.extras import library
@@ -21,8 +20,18 @@ def config_text(settings: dict[str, Any], dtype: str) -> str:
     for section in (both, both.get("text_config") or {}):
         section |= _older_rope_keys(section.get("rope_parameters") or {})
     # A few families would read those keys as something else.
-    ropes = [getattr(one.get_text_config(), "rope_parameters", None) for one in (config, opened(both))]
-    return json.dumps(both if ropes[0] == ropes[1] else plain, indent=2, sort_keys=True) + "\n"
+    return json.dumps(both if _rope_of(config) == _rope_of(opened(both)) else plain, indent=2, sort_keys=True) + "\n"
+
+
+def _rope_of(config: Any) -> Any:
+    """Return the rope's settings without `type`, which is an older name of `rope_type`."""
+
+    def current(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        return {name: current(value) for name, value in settings.items() if name != "type"}
+
+    return current(getattr(config.get_text_config(), "rope_parameters", None))
 
 
 def _with_dtype(settings: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -35,20 +44,5 @@ def _older_rope_keys(parameters: dict[str, Any]) -> dict[str, Any]:
         local = (parameters.get("sliding_attention") or {}).get("rope_theta")
         return _older_rope_keys(parameters["full_attention"] or {}) | ({"rope_local_base_freq": local} if local else {})
     keys = {name: parameters[name] for name in ("rope_theta", "partial_rotary_factor") if name in parameters}
-    return keys | ({"rope_scaling": parameters} if parameters.get("rope_type", "default") != "default" else {})
-
-
-def state_added_tokens(folder: Path, adds_start: bool) -> None:
-    """Say in tokenizer_config.json which tokens go around a prompt. Ollama goes by that file alone."""
-    file, wanted = folder / "tokenizer_config.json", {"add_bos_token": adds_start, "add_eos_token": False}
-    settings = json.loads(file.read_bytes()) if file.exists() else {}
-    if changes := {name: value for name, value in wanted.items() if bool(settings.get(name)) != value}:
-        file.write_text(json.dumps(settings | changes, indent=2, ensure_ascii=False), encoding="utf-8")
-
-
-def is_split_alike_by_ollama(folder: Path) -> bool:
-    """Return False if Ollama cannot tell how the tokenizer splits text: it knows them by their regular expressions."""
-    if (folder / "tokenizer.model").exists() or not (folder / "tokenizer.json").exists():
-        return (folder / "tokenizer.model").exists()
-    steps = (json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}).get("pretokenizers", ())
-    return any(step["type"] == "Split" for step in steps)
+    kind = parameters.get("rope_type", "default")
+    return keys | ({"rope_scaling": {"type": kind, **parameters}} if kind != "default" else {})

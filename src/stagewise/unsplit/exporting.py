@@ -18,7 +18,8 @@ from stagewise.generation.settings import Settings
 from stagewise.huggingface.chat_template import TEMPLATE_FILE
 from stagewise.huggingface.folder import CONFIG, companions, find_folder
 from stagewise.huggingface.modelfile import frame_of, modelfile
-from stagewise.huggingface.serving import config_text, is_split_alike_by_ollama, state_added_tokens
+from stagewise.huggingface.ollama_tokenizer import state_added_tokens, state_splitting
+from stagewise.huggingface.serving import config_text
 from stagewise.inspection.resolving import resolve_model
 from stagewise.messages import protocol
 from stagewise.storage.checkpoints import MANIFEST, find_checkpoint
@@ -97,13 +98,7 @@ def _add_generation_files(spec: Spec, datasets: Datasets, draft: Path) -> str | 
         template, spec.generate.system, _parameters(spec, settings), list(dict.fromkeys(filter(None, stops)))
     )
     (draft / MODELFILE).write_text(text, encoding="utf-8")
-    if is_split_alike_by_ollama(draft):
-        return None
-    return (
-        "Ollama's converter does not know this tokenizer, so it splits some texts into other tokens, as at an "
-        f"apostrophe or a bracket. For the trained tokens, convert with llama.cpp, and make the {MODELFILE}'s first "
-        "line FROM ./model.gguf."
-    )
+    return state_splitting(draft, tokenizer)
 
 
 def _prompt(prompts: Any, system: str | None, turns: Sequence[str]) -> str:
