@@ -2,7 +2,10 @@
 
 import json
 import math
+import multiprocessing
 import os
+import signal
+import time
 from pathlib import Path
 
 import torch
@@ -59,6 +62,16 @@ def breaks_once(folder, flat, trainer_state, **_):
     if trainer_state.global_step == 2 and not Path(folder[0], "mended").exists():
         return [math.nan if same else 0.0 for same in flat]
     return [None] * len(flat)
+
+
+def ends_a_child(completions, **_):
+    """Does what a reward does that runs an answer's code with a time limit."""
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,))
+    child.start()
+    child.terminate()
+    child.join()
+    assert child.exitcode == -signal.SIGTERM
+    return [None] * len(completions)
 
 
 def answers_in(folder, steps):

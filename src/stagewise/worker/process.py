@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import signal
 import socket
 import sys
 import threading
@@ -16,7 +15,7 @@ from pathlib import Path
 import cloudpickle
 
 from stagewise.common.extras import library
-from stagewise.common.signals import STOP_SIGNALS, heeded_signals
+from stagewise.common.signals import report_stop_signals
 from stagewise.config.instantiate import TargetNotFound
 from stagewise.devices.cuda_start import guard_cuda
 from stagewise.devices.selection import list_devices
@@ -40,9 +39,7 @@ from stagewise.worker.session import WorkerSession
 
 def main(connected: socket.socket) -> None:
     control = Control(connected)
-    for number in heeded_signals():
-        signal.signal(number, control.report_signal)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    report_stop_signals(control.report_signal)
     worker = _Worker(control)
     try:
         worker.obey()
