@@ -113,6 +113,12 @@ def test_a_draw_follows_the_ranked_probabilities(seed, number, top_p):
     assert draw(shares, number, top_p) == tokens[torch.searchsorted(sums, number * sums[-1])]
 
 
+@pytest.mark.parametrize("logit", [torch.nan, -torch.inf])
+def test_nothing_is_drawn_from_probabilities_that_are_no_numbers(logit):
+    with pytest.raises(StagewiseError, match="no token can be drawn"):
+        Sampler([0], temperature=1.0).choose(torch.full((5,), logit))
+
+
 def test_every_field_has_its_place():
     groups = fields.FOR_LOGITS, fields.FOR_SAMPLING, fields.FOR_ENDS, fields.WITH_OWN_KEY, fields.WITHOUT_EFFECT
     placed = {name for group in (*groups, fields.SWITCHED_OFF_BY) for name in group}
@@ -136,6 +142,8 @@ def test_other_ways_of_decoding_are_refused_until_they_are_switched_off(opened, 
         settings_for(GenerateSpec(), source, ())
     assert settings_for(GenerateSpec(config={name: None}), source, ()).config == {}
     assert settings_for(GenerateSpec(), source, (), strict=False).config == {}
+    with pytest.raises(StagewiseError, match=rf"generate.config has {name}="):
+        settings_for(GenerateSpec(config={name: value}), source_with(opened), (), strict=False)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +154,8 @@ def test_other_ways_of_decoding_are_refused_until_they_are_switched_off(opened, 
         ({"repetition_penalty": -1.0}, "refuses its generation settings"),
         ({"bad_words_ids": [[10**6]]}, "refuses its generation settings"),
         ({"max_new_tokens": 3}, "set generate.max_new_tokens"),
+        ({"eos_token_id": "<end>"}, "must be the numbers of tokens"),
+        ({"eos_token_id": [2, 10**6]}, "must be the numbers of tokens"),
         ({"max_time": "long"}, "refuses its generation settings"),
     ],
 )

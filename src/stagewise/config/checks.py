@@ -206,6 +206,8 @@ def _check_hosts(spec: Spec, noun: str) -> None:
 
 def _check_action(spec: Spec) -> None:
     data, is_trained = spec.data, spec.model.weights or spec.trainer.resume or spec.model.name or spec.adapter.weights
+    if "" in spec.generate.stop:
+        raise StagewiseError("generate.stop has an empty text, before which every answer would end. Drop that.")
     if spec.action_traits.generates:
         _check_generate(spec)
     if spec.action_traits.needs_trained_model and not is_trained:
@@ -230,8 +232,6 @@ def _check_action(spec: Spec) -> None:
 def _check_generate(spec: Spec) -> None:
     if spec.generate.prompt is not None and not spec.generate.prompt.strip():
         raise StagewiseError("generate.prompt is empty. Give it some text.")
-    if "" in spec.generate.stop:
-        raise StagewiseError("generate.stop has an empty text, before which every answer would end. Drop that.")
     if spec.action_traits.scope is Scope.WEIGHTS:
         if not spec.model.name:
             raise StagewiseError(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stagewise._compat.transformers import logits_processors
 from stagewise.common.seeding import derive_seed
+from stagewise.errors import StagewiseError
 
 _LIKELY = 1e-4  # most draws fall on a token with this probability or more, and those are few enough to sort quickly
 
@@ -48,5 +49,10 @@ def draw(shares: Tensor, number: float, top_p: float = 1.0) -> int:
     tokens = tokens if is_enough else torch.arange(len(shares))
     ranked, order = shares[tokens].sort(descending=True, stable=True)
     sums = ranked.masked_fill(ranked.cumsum(0) - ranked >= top_p, 0).cumsum(0)
+    if not sums[-1] > 0:
+        raise StagewiseError(
+            "no token can be drawn, since the probabilities are NaN. Look for NaN in the weights, for an overflow "
+            "under trainer.precision=fp16, and for generation settings that forbid every token."
+        )
     place = torch.searchsorted(sums, number if is_enough else number * float(sums[-1]))
     return int(tokens[order[place.clamp(max=len(order) - 1)]])

@@ -73,6 +73,7 @@ class Settings:
         return prompt if self.decoder_start is None else [self.decoder_start]
 
     def most_tokens(self, prompt: list[int]) -> int:
+        """Return the limit that the settings put on the length of this prompt's answer."""
         if self.max_length is None:
             return self.max_new_tokens
         return max(1, self.max_length - len(self.decoder_prompt(prompt)))
@@ -91,9 +92,11 @@ class Settings:
         fields |= {"eos_token_id": self.end_tokens or None, "max_length": len(before) + self.most_tokens(prompt)}
         fields["decoder_start_token_id"] = self.decoder_start
         processing = {"fields": fields, "prompt": prompt, "start": len(before), "vocabulary": self.vocabulary}
+        # The processors apply the temperature, so the sampler needs only to know whether to draw.
         return {"temperature": float(self.temperature > 0), "before": before, "processing": processing}
 
     def finish_reason(self, prompt: list[int], tokens: list[int], seconds: float) -> FinishReason | None:
+        """Return why the answer ends with these tokens, or None if it goes on."""
         before = self.decoder_prompt(prompt)
         if tokens[-1] in self.end_tokens or (self.stop and any(map(self.decode(tokens).__contains__, self.stop))):
             return "stop"
@@ -128,10 +131,15 @@ def settings_for(
 ) -> Settings:
     """Combine the `generate` keys with the model's own settings, and with the `end_tokens` that its data ends in.
 
-    A way of decoding that stagewise lacks is refused if `strict`, and otherwise left out.
+    A way of decoding that stagewise lacks is refused. Without `strict`, one that only the model asks for is left out.
     """
     given = _fields(asked, source, strict)
-    tokenizer = source.tokenizer
+    tokenizer, vocabulary = source.tokenizer, source.config.get_text_config().vocab_size
+    if not all(type(token) is int and 0 <= token < vocabulary for token in listed(asked.config.get("eos_token_id"))):
+        raise StagewiseError(
+            f"generate.config.eos_token_id={show(asked.config['eos_token_id'])} must be the numbers of tokens, below "
+            f"{vocabulary:,}. To end an answer at a text, set generate.stop."
+        )
     spelled = [token for text, token in tokenizer.get_added_vocab().items() if text in asked.stop]
     config = {name: given[name] for name in FOR_LOGITS + (FOR_SAMPLING if asked.temperature else ()) if name in given}
     if "min_new_tokens" in config:
@@ -145,7 +153,7 @@ def settings_for(
         end_tokens=list(dict.fromkeys([*listed(given.get("eos_token_id")), *end_tokens, *spelled])),
         context_length=source.positions,
         config=config,
-        vocabulary=source.config.get_text_config().vocab_size,
+        vocabulary=vocabulary,
         decoder_start=start if source.task == "seq2seq_lm" else None,
         max_length=None if length else given.get("max_length"),
         max_seconds=given.get("max_time"),
@@ -185,7 +193,7 @@ def _fields(asked: GenerateSpec, source: PretrainedSource, strict: bool) -> dict
         if (name not in known and value not in SWITCHED_OFF_BY.get(name, ()))
         or (name, value) == ("cache_implementation", "quantized")
     ]
-    if lacking and strict:
+    if lacking := [name for name in lacking if strict or name in asked.config]:
         values = ", ".join(f"{name}={show(given[name])}" for name in lacking)
         where = "generate.config" if set(lacking) <= asked.config.keys() else f"The generation config of {source.key}"
         raise StagewiseError(
