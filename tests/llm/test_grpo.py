@@ -9,9 +9,12 @@ import torch
 
 import stagewise
 from stagewise import StagewiseError
+from stagewise.config.spec import make_spec
 from stagewise.data.chats.conversation import Prompt
 from stagewise.llm.rewards import Rewards
 from stagewise.messages.control import Stopped
+from stagewise.training.monitor import with_monitor
+from stagewise.training.objective import open_objective
 
 from support import preferences
 from support.background import Background
@@ -21,7 +24,7 @@ from support.preferences import answers_in, is_long, job, low_words, tasks, trai
 from support.runs import metrics, read_json
 
 pytestmark = pytest.mark.usefixtures("transformers_imported")
-NAMES = ("low_words", "is_long", "recorded", "breaks_once")
+NAMES = ("low_words", "is_long", "recorded", "breaks_once", "ends_a_child")
 REWARDS = f"objective.rewards=[{','.join(f'support.preferences.{name}' for name in NAMES)}]"
 
 
@@ -81,11 +84,13 @@ def test_a_bad_reward_loses_nothing_and_the_cut_changes_no_answer(grpo, tmp_path
     whole = stagewise.train(grpo("partition=single", validation), tmp_path / "whole").run_dir
     answers = answers_in(tmp_path, 4)
     (tmp_path / "mended").unlink()
-    cut = ["partition=ushape", "schedule=1f1b", "objective.at_once=3", validation]
+    cut = ["partition=ushape", "schedule=1f1b", "objective.at_once=3", "backend=rpc", validation]
     with pytest.raises(StagewiseError, match=r"support\.preferences\.breaks_once gave nan .*grpo\.jsonl, line 5"):
         stagewise.train(grpo(*cut), run_dir := tmp_path / "run")
     assert (run_dir / "checkpoints" / "step-00000002").exists()
     (tmp_path / "mended").touch()
+    with pytest.raises(StagewiseError, match="the run began without that, so it has kept no copy"):
+        stagewise.train(grpo(*cut, f"trainer.resume={run_dir}", "objective.beta=0.1"), run_dir)
     stagewise.train(grpo(*cut, f"trainer.resume={run_dir}"), run_dir)
     assert answers_in(tmp_path, 4) == answers
     torch.testing.assert_close(adapter_of(run_dir), adapter_of(whole), atol=1e-5, rtol=0)
@@ -108,11 +113,37 @@ def test_verify_agrees_on_the_same_answers(grpo, tmp_path, capsys, family, overr
         (["objective.rewards=[support.preferences.low_wrods]"], r"objective\.rewards: .*low_words"),
         (["objective.beta=0.1", "adapter=none"], "Add adapter=lora, or set objective.beta=0"),
         (["generate.temperature=0"], "all answers of a group the same"),
+        long(["generate.system=w1"], "begin each row's `prompt` with a system message"),
+        (['generate.stop=[""]'], "generate.stop has an empty text"),
     ],
 )
 def test_mistakes(grpo, tmp_path, overrides, words):
     with pytest.raises(StagewiseError, match=words):
         stagewise.train(grpo(*overrides), tmp_path / "run")
+
+
+@pytest.mark.long
+def test_answers_with_no_reward_are_named(grpo, tmp_path, capsys):
+    config = grpo("objective.rewards=support.preferences.recorded", f"data.val_path={tmp_path}/grpo.jsonl")
+    with pytest.raises(StagewiseError, match=r"every reward gave None for every answer to data\.val"):
+        stagewise.train(config, tmp_path / "run")
+    assert "".join(capsys.readouterr()).count(f"gave None for an answer to {tmp_path}/grpo.jsonl, line 1.") == 1
+
+
+@pytest.mark.parametrize(
+    ("objective", "figure", "mode"),
+    [
+        ("grpo", "reward", "max"),
+        ("grpo", "reward_is_long", "max"),
+        ("grpo", "cut_off", "min"),
+        ("dpo", "margin", "max"),
+    ],
+)
+def test_the_best_step_has_the_highest_reward(objective, figure, mode):
+    words = [f"objective={objective}", f"trainer.monitor=val_{figure}", "callbacks=early_stopping"]
+    spec = make_spec(stagewise.compose([*words, *([REWARDS] if objective == "grpo" else [])]))
+    spec, _ = with_monitor(spec, open_objective(spec, None).higher_is_better)
+    assert spec.trainer.monitor_mode == spec.callbacks["early_stopping"]["mode"] == mode
 
 
 @pytest.mark.long
@@ -139,9 +170,23 @@ def test_a_reward_gets_texts_for_a_text_and_may_give_any_sequence_of_numbers(mon
     assert rewards_of(monkeypatch, function) == [0, 0, 1, 1]
 
 
+def test_a_reward_that_changes_its_arguments_changes_no_other_answer_and_no_token(monkeypatch):
+    def function(prompts, completions, completion_ids, **_):
+        for prompt, completion, tokens in zip(prompts, completions, completion_ids, strict=True):
+            prompt += completion
+            tokens.pop()
+        return map(len, prompts)
+
+    monkeypatch.setattr(preferences, "low_words", function)
+    prompt, tokens = Prompt([{"role": "user", "content": "ask"}], [1]), [[3, 2], [4, 2]]
+    assert Rewards(["support.preferences.low_words"])([prompt] * 2, ["a", "b"], tokens).tolist() == [[2], [2]]
+    assert (len(prompt.given), tokens) == (1, [[3, 2], [4, 2]])
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
+        (lambda n, **_: (1 / (2 - row) for row in n), r"(?s)failed on a.jsonl, line 2:.*ZeroDivisionError"),
         (lambda n, **_: [1 / (2 - own) for own in n], r"(?s)low_words failed on a.jsonl, line 2:.*ZeroDivisionError"),
         (lambda n, **_: [1.0], "low_words gave 1 value for the 4 answers to a.jsonl, line 1"),
         (lambda n, **_: 0.5, "gave 0.5 for the 4 answers"),

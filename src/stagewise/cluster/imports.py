@@ -92,8 +92,8 @@ def _named_in(spec: Spec, names: Iterable[str]) -> Iterator[str]:
     sections = {name: plain[name] for name in names}
     named = [str(path) for _, path in targets(sections, "")]
     yield from named
-    if "data" in sections and isinstance(rewards := spec.objective.get("rewards"), list):  # both are worker 0's alone
-        yield from map(str, rewards)
+    if "data" in sections and (rewards := spec.objective.get("rewards")):  # both are worker 0's alone
+        yield from map(str, rewards if isinstance(rewards, list) else [rewards])
     if any(path.startswith("hydra.utils.get_") for path in named):
         yield from (str(value) for key, value in flat_keys(sections) if key.endswith(".path"))
 

@@ -42,7 +42,7 @@ def inspect_job(order: Inspect, datasets: Datasets, phase: Callable[[str], None]
     _check_frozen_dtype(spec, model)
     model = dataclasses.replace(model, notes=(*model.notes, *_notes_of_objective(spec, model, datasets)))
     datasets.rewind()
-    spec, warnings = with_monitor(spec)
+    spec, warnings = with_monitor(spec, open_objective(spec, model).higher_is_better)
     warnings += [*check_same_data(spec, datasets, batch, info.known), *warnings_on_data(spec, model, datasets, batch)]
     info.known[DATASETS] = describe_data(datasets, info.known)
     if model.adapter:

@@ -20,16 +20,15 @@ from stagewise.model.loss import Loss
 from stagewise.training.datasets import Datasets
 from stagewise.training.objective import Objective
 
-Part = dict[str, Any]  # a micro-batch's target: that of data/tree_packing.py, and what the objective adds to it
+Part = dict[str, Any]  # a micro-batch's target: the keys of data/tree_packing.py, and those that `prepare` adds
 
 
-class OnAnswers(Objective):
+class AnswerObjective(Objective):
     """Lays sequences out for a packed or a padded model, and gives `terms` each labelled token's log-probability."""
 
     takes_packed = True
     has_dropout = False  # it would make the model differ from its own reference, and from the one that answered
     temperature = 1.0
-    rows_for: str
 
     def __init__(self) -> None:
         self._verified: list[tuple[Sequences, Part]] = []
@@ -47,7 +46,10 @@ class OnAnswers(Objective):
         return [f"adapter.dropout is off under {name}, as is all other dropout."] if has_dropout else []
 
     def terms(self, log_probs: Tensor, part: Part) -> Mapping[str, Tensor]:
-        """Return a micro-batch's mean loss as "loss", and further means. `part["sequences"]` has each token's."""
+        """Return a micro-batch's mean loss as "loss", and further means.
+
+        `log_probs` has an entry for each labelled token, and `part["sequences"]` the number of that token's sequence.
+        """
         raise NotImplementedError
 
     def as_reference(self, log_probs: Tensor, part: Part) -> Tensor:
@@ -93,6 +95,7 @@ class OnAnswers(Objective):
                 yield self._head.logits(hidden[rows]), part["labels"][rows], sequences
 
     def note_for_verifying(self, sequences: Sequences, **additions: Any) -> None:
+        """Keep a step's sequences, and the keys that its `Part` needs, for `plain_twin`."""
         if self.spec.action_traits.verifies:
             self._verified.append((sequences, additions))
 

@@ -15,17 +15,18 @@ from stagewise.data.loader import Batch
 from stagewise.data.microbatches import Microbatches
 from stagewise.data.tree_packing import Sequences, unpadded
 from stagewise.errors import StagewiseError
-from stagewise.llm.answers import OnAnswers, Part
+from stagewise.llm.answers import AnswerObjective, Part
 from stagewise.messages.control import Control, Stopped
 from stagewise.messages.protocol import Phase, Progress
 from stagewise.training.datasets import Datasets
 from stagewise.training.objective import Forward
 
 
-class DPO(OnAnswers):
+class DPO(AnswerObjective):
     """Raises the chosen answer's log-ratio to the reference above the rejected one's. Even sequences are chosen."""
 
     rows_for = "dpo"
+    higher_is_better = ("margin", "reward_chosen")
     left_out_of_plans = "the reference's forward pass, which the first epoch needs for each pair"
 
     def __init__(self, beta: float = 0.1, loss: str = "sigmoid") -> None:
@@ -91,6 +92,7 @@ class DPO(OnAnswers):
         self._known = dict(zip(state["digests"].tolist(), state["log_probs"].tolist(), strict=True))
 
     def as_reference(self, log_probs: Tensor, part: Part) -> Tensor:
+        """Return the sum for each sequence. Their number is even, which `| 1` sees to."""
         return _by_sequence(log_probs, part["sequences"], int(part["sequences"].max() | 1) + 1)
 
     def denominator(self, target: list[Part]) -> int:

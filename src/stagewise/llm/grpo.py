@@ -21,16 +21,17 @@ from stagewise.data.tree_packing import Sequences
 from stagewise.errors import StagewiseError
 from stagewise.generation.generator import Answer
 from stagewise.generation.settings import Settings, settings_for
-from stagewise.llm.answers import OnAnswers, Part
-from stagewise.llm.rewards import Rewards
+from stagewise.llm.answers import AnswerObjective, Part
+from stagewise.llm.rewards import Rewards, reported_names
 from stagewise.messages.control import Control, Stopped
+from stagewise.messages.protocol import Warn
 from stagewise.training.datasets import Datasets
 from stagewise.training.objective import Forward
 
 _LEAST_DEVIATION = 1e-4
 
 
-class GRPO(OnAnswers):
+class GRPO(AnswerObjective):
     """Answers each prompt several times, and makes the answers likelier whose reward is above their group's mean."""
 
     rows_for = "grpo"
@@ -42,6 +43,8 @@ class GRPO(OnAnswers):
         self._generations = convert(Annotated[int, Bounds(2, 1024)], generations, "generations")
         self._beta, self._at_once = convert(Amount, beta, "beta"), convert(Count, at_once, "at_once")
         self.needs_reference = self._beta > 0
+        self.higher_is_better = ("reward", *reported_names(self._paths))
+        self._has_warned = False
 
     @property
     def temperature(self) -> float:  # type: ignore[override]
@@ -63,6 +66,11 @@ class GRPO(OnAnswers):
             raise StagewiseError(
                 "trainer.ema would have the averaged weights answer, and not those that learn. Drop it."
             )
+        if self.spec.generate.system is not None:
+            raise StagewiseError(
+                "generate.system is for action=generate and action=chat. Drop it, and begin each row's `prompt` with "
+                "a system message."
+            )
         self._rewards, self._settings = Rewards(self._paths), self._settings_for(datasets)
         return notes
 
@@ -75,12 +83,20 @@ class GRPO(OnAnswers):
         settings = settings_for(asked, datasets.processor, (datasets.fitted or {}).get("end_tokens", ()), strict=False)
         # The update is for answers that the model's own probabilities gave, so only what the user typed may bend those.
         typed = {name: value for name, value in (settings.config or {}).items() if name in asked.config}
-        return dataclasses.replace(settings, config=typed, top_p=asked.top_p or 1.0, max_length=None, max_seconds=None)
+        return dataclasses.replace(
+            settings,
+            config=typed,
+            top_p=asked.top_p or 1.0,
+            max_length=settings.max_length if "max_length" in asked.config else None,
+            max_seconds=settings.max_seconds if "max_time" in asked.config else None,
+        )
 
     def sequences(self, batch: Batch) -> Sequences:
         """Imagine a group of distinct answers of full length for each prompt."""
         prompts, settings = self._repeated(batch.target), self._settings
-        rooms = [min(settings.max_new_tokens, settings.context_length - len(prompt.tokens)) for prompt in prompts]
+        rooms = [
+            min(settings.most_tokens(prompt.tokens), settings.context_length - len(prompt.tokens)) for prompt in prompts
+        ]
         return self._joined(prompts, [[number] * max(1, room) for number, room in enumerate(rooms)])
 
     def answers_at_once(self) -> int:
@@ -90,6 +106,7 @@ class GRPO(OnAnswers):
         return [prompt for prompt in prompts for _ in range(self._generations)]
 
     def _joined(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> Sequences:
+        """Return each prompt with its answer, of which only the answer has labels."""
         tokens, labels, unread = [], [], 0 if self._datasets.main.dataset.reads_last_token else 1
         for prompt, answer in zip(prompts, answers, strict=True):
             length = len(prompt.tokens) + len(answer) - unread
@@ -99,7 +116,8 @@ class GRPO(OnAnswers):
 
     def prepare(self, batch: Batch, forward: Forward) -> Microbatches:
         prompts = self._repeated(batch.target)
-        answers, rewards, figures = self._answer(prompts, ["grpo", self.step])
+        answers, figures = self._answer(prompts, ["grpo", self.step], steps_taken=self.step - 1)
+        self._warn_of_unrewarded(prompts, rewards := figures["reward"])
         advantages = torch.from_numpy(_advantages(rewards.reshape(-1, self._generations)).ravel()).float()
         sequences = self._joined(prompts, [answer.tokens for answer in answers])
         self.note_for_verifying(sequences, advantages=advantages, share=1.0)
@@ -116,32 +134,40 @@ class GRPO(OnAnswers):
             part |= {"advantages": advantages[kept], "share": share, "reference": reference}
         return microbatches
 
-    def _answer(self, prompts: list[Prompt], seed_words: list[object]) -> tuple[list[Answer], Array, dict[str, Any]]:
-        """Return the answers, their total rewards, and the values of each figure that is reported."""
+    def _warn_of_unrewarded(self, prompts: Sequence[Prompt], rewards: Array) -> None:
+        if np.isnan(rewards).any() and not self._has_warned:
+            self._has_warned, place = True, prompts[np.isnan(rewards).argmax()].place
+            self._control.send(Warn(f"Every reward gave None for an answer to {place}. Such answers get no advantage."))
+
+    def _answer(
+        self, prompts: list[Prompt], seed_words: list[object], steps_taken: int
+    ) -> tuple[list[Answer], dict[str, Any]]:
+        """Return the answers, and the values of each figure that is reported."""
         answers = self.generator.generate(prompts, self._settings, seed_words, self.answers_at_once())
         tokens = [answer.tokens for answer in answers]
         reseed(self.spec.seed, *seed_words, "rewards")
-        figures = self._scores(prompts, list(map(self._settings.text, tokens)), tokens)
-        figures |= {f"reward_{name}": values for name, values in self._rewards.logged.items()}
+        figures = self._scores(prompts, list(map(self._settings.text, tokens)), tokens, steps_taken)
+        for name, values in self._rewards.logged.items():
+            figures[f"logged_{name}" if f"reward_{name}" in figures else f"reward_{name}"] = values
         figures["answer_tokens"] = list(map(len, tokens))
         figures["cut_off"] = [answer.finish_reason == "length" for answer in answers]
-        return answers, figures["reward"], figures
+        return answers, figures
 
-    def _scores(self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]]) -> dict[str, Any]:
-        trainer = self.spec.trainer
-        total = trainer.steps or (trainer.epochs or 0) * (self._datasets.main.batches_per_epoch or 0)
-        each = self._rewards(prompts, texts, tokens, global_step=max(0, self.step - 1), max_steps=total)
+    def _scores(
+        self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]], steps_taken: int
+    ) -> dict[str, Any]:
+        """Return each answer's total as "reward", and each function's part of it. None has become NaN."""
+        batches = self._datasets.main.batches_per_epoch or 1
+        progress = {"global_step": steps_taken, "epoch": steps_taken / batches}
+        each = self._rewards(prompts, texts, tokens, max_steps=self.spec.trainer.total_steps(batches), **progress)
         totals = np.where(np.isnan(each).all(1), np.nan, np.nansum(each, 1))
-        return {"reward": totals} | {
-            f"reward_{name}": row for name, row in zip(self._rewards.names, each.T, strict=True)
-        }
+        return {"reward": totals} | dict(zip(reported_names(self._paths), each.T, strict=True))
 
     def score_samples(
         self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]]
     ) -> list[dict[str, float]]:
-        return [
-            {} if np.isnan(own) else {"reward": float(own)} for own in self._scores(prompts, texts, tokens)["reward"]
-        ]
+        rewards = self._scores(prompts, texts, tokens, self.step)["reward"]
+        return [{} if np.isnan(reward) else {"reward": float(reward)} for reward in rewards]
 
     def evaluate(self, loader: Loader) -> dict[str, float]:
         """Answer each prompt once, always with the same seed. What GRPO minimises is the reward's negative."""
@@ -149,10 +175,14 @@ class GRPO(OnAnswers):
         for number, batch in enumerate(loader.batches()):
             if self._control.stop_requested:
                 raise Stopped
-            for name, found in self._answer(batch.target, ["grpo evaluation", number])[2].items():
+            for name, found in self._answer(batch.target, ["grpo evaluation", number], self.step)[1].items():
                 values[name].extend(found)
-        means = _means(values)
-        return {"loss": 0.0 - means.get("reward", np.nan), **means}
+        if "reward" not in (means := _means(values)):
+            raise Stopped(
+                f"every reward gave None for every answer to {loader.key}, so there is nothing to evaluate. Have one "
+                "of objective.rewards give a number for those rows."
+            )
+        return {"loss": 0.0 - means["reward"], **means}
 
     def denominator(self, target: list[Part]) -> int:
         return len(target[0]["rows"])

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
 import inspect
 import math
 import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,17 @@ from stagewise.messages.control import Stopped
 _KEY = "objective.rewards"
 
 
+def reported_names(paths: Sequence[str]) -> list[str]:
+    """Return the name of each function's figure. It includes the module's only if two would be alike."""
+    names = [path.rpartition(".")[2] for path in paths]
+    names = names if len(set(names)) == len(names) else [path.replace(".", "_") for path in paths]
+    return [f"reward_{name}" for name in names]
+
+
 class Rewards:
-    """The user's functions, by the short names under which they are reported."""
+    """The user's reward functions, by their import paths."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        names = [path.rpartition(".")[2] for path in paths]
-        self.names = names if len(set(names)) == len(names) else [path.replace(".", "_") for path in paths]
         try:
             self._functions = {path: locate(path, _KEY) for path in paths}
         except StagewiseError as error:
@@ -62,8 +68,11 @@ class Rewards:
         self, path: str, columns: dict[str, list[Any]], hooks: dict[str, Any], places: list[str]
     ) -> list[float]:
         def call(answers: Sequence[int]) -> Any:
-            result = self._functions[path](**{name: [own[n] for n in answers] for name, own in columns.items()} | hooks)
-            return self._loop.run(result) if inspect.iscoroutine(result) else result
+            # A function may change its arguments, but a group shares its row, and the tokens are trained on next.
+            copies = {name: [copy.deepcopy(values[n]) for n in answers] for name, values in columns.items()}
+            result = self._functions[path](**copies | hooks)
+            result = self._loop.run(result) if inspect.iscoroutine(result) else result
+            return list(result) if isinstance(result, Iterator) else result  # a generator raises only when it is read
 
         rows = listing(dict.fromkeys(places), most=3)
         try:
@@ -89,7 +98,7 @@ def _first_to_fail(call: Callable[[Sequence[int]], Any], places: list[str]) -> s
     """Call the function again on each row's answers, and return the place of the first row on which it raises."""
     for place in dict.fromkeys(places):
         try:
-            call([number for number, own in enumerate(places) if own == place])
+            call([number for number, other in enumerate(places) if other == place])
         except (Exception, SystemExit):
             return place
     return None

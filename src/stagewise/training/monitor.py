@@ -1,6 +1,7 @@
 """Follows `trainer.monitor` through a run's evaluations."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from stagewise.callbacks import EarlyStopping
@@ -14,11 +15,11 @@ from stagewise.storage.result import SCORED
 from stagewise.training.measuring import MetricSet
 
 
-def with_monitor(spec: Spec) -> tuple[Spec, list[str]]:
+def with_monitor(spec: Spec, rising: Sequence[str]) -> tuple[Spec, list[str]]:
     """Settle which number decides the best step and which way is better, and return warnings too.
 
     While `trainer.monitor` is left alone, it is the number that early stopping watches. A key that the loss or a
-    callback may add can be checked only at the first evaluation.
+    callback may add can be checked only at the first evaluation. `rising` is the objective's `higher_is_better`.
     """
     mode, key = str(spec.trainer.monitor_mode), spec.trainer.monitor
     stoppers = {
@@ -29,7 +30,7 @@ def with_monitor(spec: Spec) -> tuple[Spec, list[str]]:
     if stoppers and key == "val_loss" and mode != "max":
         stopper = next(iter(stoppers.values()))
         mode, key = stopper.get("mode", "min"), stopper.get("metric", "val_loss")
-    higher_is_better: dict[str, bool | None] = {"val_accuracy": True}
+    higher_is_better: dict[str, bool | None] = {f"val_{name}": True for name in ("accuracy", *rising)}
     watched = {key, *(node.get("metric", "val_loss") for node in stoppers.values())}
     if watched != {"val_loss"} and (spec.action_traits.trains or spec.action_traits.scores):
         higher_is_better |= in_a_child(lambda: MetricSet(spec.metrics, CPU).directions())

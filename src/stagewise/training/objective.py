@@ -39,8 +39,10 @@ class Objective:
     needs_reference = False
     reference: Reference  # with `needs_reference`; `during` may return its `in_use()`
 
-    step = 0  # that is being prepared, or was taken last
+    step = 0  # the number of the step that is being prepared, or else of the last one taken
     figures: Mapping[str, float] = {}  # what `prepare` has found, for the step's line of metrics
+    higher_is_better: Sequence[str] = ()  # its figures whose highest value marks the best step, for `trainer.monitor`
+    rows_for = "supervised"  # the kind of rows that it reads with data=chat
     takes_packed = False  # it can train a packed model
     left_out_of_plans = ""  # what `prepare` spends time on, in words
     has_dropout = True  # false leaves the layers in evaluation mode
@@ -52,7 +54,7 @@ class Objective:
         return []
 
     def sequences(self, batch: Batch) -> Sequences:
-        """Return what a packed model trains on for this batch, or for planning as much as it may be."""
+        """Return the sequences that a packed model trains on. If `prepare` generates them, return the longest case."""
         return unpadded(batch.input, batch.target)
 
     def answers_at_once(self) -> int:
@@ -80,6 +82,7 @@ class Objective:
         return [{} for _ in prompts]
 
     def divide(self, batch: Batch) -> Microbatches:
+        """Cut the batch into micro-batches, with no pass through the model."""
         return batch.divide(self.spec.trainer.microbatches, self.plan.smallest_microbatch)
 
     def prepare(self, batch: Batch, forward: Forward) -> Microbatches:
@@ -107,6 +110,7 @@ class Objective:
         return output
 
     def make_loss(self, builder: ModelBuilder, device: torch.device) -> Loss:
+        """Return what the pipeline scores each micro-batch with. By default, that calls this object."""
         label = f"objective ({type(self).__qualname__})"
         return Loss(builder.resolved, self.spec.seed, device, builder.restore_output, self, label)
 

@@ -44,7 +44,8 @@ class Checkpointer:
         engine, tensors, update = self._engine, self._tensors, self._engine.update
         engine.load_weights()
         if engine.objective.needs_reference:
-            self._reference = engine.objective.reference = Reference(engine.model, engine.shard, tensors, bool(update))
+            self._reference = Reference(engine.model, engine.shard, tensors, bool(update), bool(resumed))
+            engine.objective.reference = self._reference
         if update and resumed:
             update.scale.restore(resumed.loss_scale)
             restore_optimizer(update, resumed, tensors.stored, tensors.read, engine.inexact)

@@ -21,13 +21,21 @@ class Reference:
     the run's frozen/, from where restarts and resumes read it.
     """
 
-    def __init__(self, model: ResolvedModel, shard: ModelShard, tensors: TensorStore, trains: bool) -> None:
+    def __init__(
+        self, model: ResolvedModel, shard: ModelShard, tensors: TensorStore, trains: bool, resumes: bool
+    ) -> None:
         """Call it once the weights are loaded. A run that only scores them, and finds no copy, has the adapter off."""
         self._parameters = {REFERENCE + model.stored_name(name): param for name, param in shard.trainable.items()}
         self._values: dict[str, Tensor] = {}
         for key, parameter in self._parameters.items():
             if key in tensors.stored:
                 self._values[key] = tensors.read(key).to(parameter)
+            elif trains and resumes:
+                raise StagewiseError(
+                    "The objective now compares with the model from before training, as with objective.beta above 0. "
+                    "But the run began without that, so it has kept no copy. Resume with the run's own objective, or "
+                    "give from_run in place of trainer.resume, which makes the present weights the reference."
+                )
             else:
                 self._values[key] = parameter.detach().clone() if trains else _switched_off(key, parameter)
         self._is_written = False
@@ -47,6 +55,7 @@ class Reference:
             parameter.data = values[key]
 
     def to_write_once(self) -> list[dict[str, Tensor]]:
+        """Return the tensors of each file to write: the copy at the first call, and then nothing."""
         was_written, self._is_written = self._is_written, True
         return [self._values] if self._values and not was_written else []
 
