@@ -2,6 +2,6 @@
 # Under objective=dpo they are pairs, and under objective=grpo prompts.
 path: null  # for action=generate: a file of prompts
 train: {_target_: stagewise.data.lab_chats.lab_chats, split: train, path: "${data.path}"}  # 640 chats
-val: {_target_: stagewise.data.lab_chats.lab_chats, split: val, path: "${data.path}"}  # 32 others about the same instruments
+val: {_target_: stagewise.data.lab_chats.lab_chats, split: val, path: "${data.path}"}  # 32 others, which ask in other words
 predict: {_target_: stagewise.data.lab_chats.lab_chats, split: val, path: "${data.path}"}  # the same
 batch_size: 16  # chats in one optimizer step

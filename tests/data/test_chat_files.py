@@ -11,6 +11,7 @@ import pytest
 
 from stagewise.data.files.paths import files_under
 from stagewise.data.files.splits import find_splits
+from stagewise.data.lab_chats import lab_chats
 from stagewise.data.text import text
 
 from support import letters
@@ -81,6 +82,18 @@ def test_other_layouts_of_a_folder(tmp_path, model):
     assert "train_gen, train_sft" in refusal(dataset_of, shards, model)
 
 
+@pytest.mark.parametrize("other", ["dev/more.jsonl", "data/test-00000-of-00001.jsonl"])
+def test_a_split_that_is_named_in_another_way_is_not_trained_on(tmp_path, model, other):
+    folder = folder_of(tmp_path, "train.jsonl", "test.jsonl", other)
+    assert questions(dataset_of(folder, model)) == ["train.jsonl"]
+
+
+def test_files_that_the_card_does_not_name_are_not_trained_on(tmp_path, model):
+    write(folder_of(tmp_path, "a.jsonl", "b.jsonl", "other/train.jsonl") / "README.md", CARD.replace("train", "sft"))
+    dataset = dataset_of(tmp_path, model)
+    assert questions(dataset) == ["a.jsonl"] and "train.jsonl" in dataset.warnings[0]
+
+
 def test_compressed_files_and_arrow_are_read(tmp_path, model):
     def zstd(content):
         return pa.compress(content, "zstd", asbytes=True)
@@ -111,6 +124,18 @@ def test_repeats_stay_on_one_side(tmp_path, model, seed):
         dataset_of(write_jsonl(tmp_path / "b.jsonl", [row("q1", "A"), row("new", "A")]), model).count_repeats_of(train)
         == 1
     )
+
+
+def test_chats_that_go_on_from_one_greeting_are_never_all_held_out(tmp_path, model):
+    rows = [row("Hi", "A"), *(row("Hi", "A", f"q{n}", "A") for n in range(35)), *(row(f"r{n}", "A") for n in range(4))]
+    file = write_jsonl(tmp_path / "a.jsonl", rows)
+    assert {len(dataset_of(file, model, val_fraction=0.2, seed=seed)) for seed in range(20)} == {39}
+
+
+@pytest.mark.parametrize("objective", ["supervised", "grpo"])
+def test_the_made_up_data_validates_on_nothing_that_it_trains_on(model, objective):
+    train, val = (lab_chats(split, processor=model, rows_for=objective) for split in ("train", "val"))
+    assert val.count_repeats_of(train) == 0 < val.count_repeats_of(val)
 
 
 def test_a_run_that_was_split_by_rows_keeps_its_rows(tmp_path, model):
@@ -149,7 +174,7 @@ def test_each_document_ends_and_the_window_suits_the_model(tmp_path):
         assert text(write(tmp_path / "a.txt", "x" * size), processor=model).facts["length"] == length
 
 
-def test_a_folder_of_text_has_splits_only_if_it_names_two(tmp_path):
+def test_a_folder_of_text_has_splits_only_where_its_names_leave_no_doubt(tmp_path):
     def trained_on(*names):
         folder = tmp_path / names[0]
         for name in names:
@@ -158,3 +183,16 @@ def test_a_folder_of_text_has_splits_only_if_it_names_two(tmp_path):
 
     assert trained_on("train", "test") == ["train"]
     assert trained_on("intro", "training") == ["intro", "training"]
+    assert trained_on("corpus", "testing", "test", "valid") == ["corpus", "testing"]
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (b"it\x92s\n" + (b"x" * 1023 + b"\n") * 1100 + "caf\u00e9".encode(), 1),
+        ("Hi\n\u041f\u0440\u0438\u0432\u0435\u0442, \u043c\u0438\u0440\n".encode("cp1251"), 2),
+    ],
+    ids=["utf-8 after the first MiB", "cyrillic"],
+)
+def test_what_only_passes_for_windows_1252_is_refused(tmp_path, content, line):
+    assert f"line {line}: this is not utf-8" in refusal(text, write(tmp_path / "a.txt", content), length=1)

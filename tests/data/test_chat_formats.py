@@ -1,10 +1,12 @@
 """Every key that a format defines is honoured, and any other that could be content is refused."""
 
 import json
+import re
 
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+import yaml
+from pyarrow import feather, parquet
 
 from support import letters
 from support.data_files import refusal, write
@@ -103,6 +105,35 @@ FORMATS = {
         {"conversations": sharegpt("human", "Q", "gpt", "A", "function_call", json.dumps([CALL, CALL]))},
         PLAIN.replace("A", "A" + 'f{"x": null}' * 2),
     ),
+    "gemini with tools": (
+        {
+            "systemInstruction": {"role": "system", "parts": [{"text": "S"}]},
+            "tools": [{"functionDeclarations": [FUNCTION]}],
+            "contents": [
+                {"role": "user", "parts": [{"text": "Q"}]},
+                {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {"x": None}}}]},
+                {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {"t": 1}}}]},
+                {"role": "model", "parts": [{"text": "R", "thought": True}, {"text": "A"}]},
+            ],
+        },
+        CALLED.replace("T", '{"t": 1}').replace("(f)", "(f)<|system|>S<|end|>").replace("[[A", THOUGHT[29:-9]),
+    ),
+    "an empty result": (with_call({"tool_calls": [CALL]}, {"role": "tool", "content": []}), CALLED.replace("T", "[]")),
+    "records with a type": (
+        with_call({"tool_calls": [CALL]}, {"role": "tool", "content": [{"type": "text", "text": "t", "page": 3}]}),
+        CALLED.replace("T", '[{"type": "text", "text": "t", "page": 3}]'),
+    ),
+    "turns as an object of lists": ({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}}, PLAIN),
+    "from pandas": ({"instruction": "Q", "input": float("nan"), "output": "A", "Unnamed: 0": 3}, PLAIN),
+    "reasoning beside a completion": ({"prompt": "Q", "reasoning_content": "R", "completion": "A"}, THOUGHT),
+    "reasoning beside a call": (
+        {"conversations": [Q, {"from": "function_call", "value": json.dumps(CALL), "reasoning_content": "R"}]},
+        THOUGHT.replace("A", 'f{"x": null}'),
+    ),
+    "a summary of reasoning": (
+        {"messages": [Q, A | {"content": [{"type": "reasoning", "summary": [{"text": "R"}]}, {"text": "A"}]}]},
+        THOUGHT,
+    ),
     "reasoning": ({"messages": [Q, A | {"reasoning_content": "R"}]}, THOUGHT),
     "thinking block": (
         {"messages": [Q, A | {"content": [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]}]},
@@ -129,6 +160,11 @@ def test_a_row_that_is_marked_bad_is_left_out(model, mark):
         (row("Q", "A") | {"passage": "P"}, "passage"),
         (row("Q", "A") | {"score": 0.1}, "score"),
         (row("Q", "A") | {"source": "word " * 50}, "source"),
+        (row("Q", "A") | {"sources": [{"body": "word " * 50}]}, "sources"),
+        (row("Q", "A") | {"source": "\u6587" * 100}, "source"),
+        ({"task": "Say it in fewer words.", "input": "Q", "output": "A"}, "task"),
+        (row("Q", "A") | {"image_path": "a.png"}, "image_path"),
+        (row("Q", "A") | {"answerKey": "B"}, "answerKey"),
         (row("Q", "A") | {"prompt": "another"}, "prompt"),
         (row("Q", "A") | {"images": ["a.png"]}, "images"),
         ({"instruction": "Q", "output": "A", "response": "B"}, "response"),
@@ -165,6 +201,48 @@ def test_columns_name_the_keys_of_rows_and_of_messages(model):
     assert "Write {prompt: q}" in refusal(trained, [given], model, columns={"q": "prompt"})
     assert "no row" in refusal(trained, [row("Q", "A")], model, columns={"system": "rules"})
     assert "there is a `prompt` too" in refusal(trained, [given | {"prompt": "P"}], model, columns={"prompt": "q"})
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "expected"),
+    [
+        ({"instruction": "Q", "passage": "C", "output": "A"}, {}, PLAIN.replace("Q", "Q\n\nC")),
+        ({"instruction": "Q", "answer": "A"}, {}, PLAIN),
+        (row("Q", "A") | {"context": "S"}, {}, SYSTEM),
+        ({"q": "Q", "the answer": "A"}, {"columns": {"prompt": "q"}}, PLAIN),
+        ({"system": "S", "question": "Q", "chosen": "A", "rejected": "B"}, {"rows_for": "dpo"}, SYSTEM),
+        ({"system": "", "question": "Q", "chosen": "A", "rejected": "B"}, {"rows_for": "dpo"}, PLAIN),
+        ({"question": "Q", "chosen": "A", "rejected": "B"}, {"rows_for": "dpo"}, "Q[[A</s>]]"),
+    ],
+)
+def test_the_columns_that_a_refusal_suggests_work(model, given, options, expected):
+    advice = re.search(r"'data.columns=(.*?)'", refusal(trained, [given], model, **options))[1]
+    assert trained([given], model, **options | {"columns": yaml.safe_load(advice)})[0] == expected
+
+
+def test_reasoning_can_be_named_and_left_out_in_rows_of_texts(model):
+    given, columns = {"prompt": "Q", "cot": "R", "response": "A"}, {"reasoning_content": "cot"}
+    assert trained([given], model, columns=columns) == [THOUGHT]
+    inline = {"instruction": "Q", "output": "<think>R</think>A", "history": [["Q", "<think>R</think>A"]]}
+    assert trained([inline], model, ignore_columns=["reasoning_content"]) == [PLAIN * 2]
+
+
+def test_tables_as_datasets_and_pandas_write_them(tmp_path, model):
+    import datasets
+
+    rows = [FORMATS[name][0] for name in ("anthropic", "openai", "a result that is data")]
+    rows = [own | {"tools": [FUNCTION]} for own in rows]
+    message = {"role": datasets.Value("string"), "content": datasets.Json(), "tool_calls": datasets.Json()}
+    for number, kind in enumerate((message | {"tool_call_id": datasets.Value("string")}, datasets.Json())):
+        features = datasets.Features(messages=datasets.List(kind), tools=datasets.Json())
+        table = datasets.Dataset.from_list(rows, features)
+        table.to_parquet(tmp_path / f"{number}.parquet")
+        table.save_to_disk(tmp_path / str(number))
+        assert trained([tmp_path / f"{number}.parquet", tmp_path / str(number)], model) == trained(rows, model) * 2
+    feather.write_feather(
+        pa.table({"instruction": ["Q"], "input": [float("nan")], "output": ["A"]}), tmp_path / "a.arrow"
+    )
+    assert trained(tmp_path / "a.arrow", model) == [PLAIN]
 
 
 def test_a_message_keeps_a_key_that_the_template_reads():

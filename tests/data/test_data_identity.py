@@ -36,6 +36,14 @@ def test_pixels_on_an_unknown_scale_are_refused(tmp_path, other):
             images(tmp_path / "b.npz", given, "predict", images(tmp_path / "a.npz", trained, "train").fitted)
 
 
+def test_floats_up_to_255_are_not_taken_for_floats_up_to_1(tmp_path):
+    for trained, given in itertools.permutations((FORMS["to 1"].astype(np.float32), FORMS["to 255"])):
+        fitted = images(tmp_path / "a.npz", trained, "train").fitted
+        with pytest.raises(StagewiseError, match="not known how one becomes the other"):
+            images(tmp_path / "b.npz", given, "predict", fitted)
+        assert images(tmp_path / "b.npz", trained / 4, "predict", fitted)[3][0].max() == (trained[3] / 4).max()
+
+
 def test_a_change_at_the_end_of_a_large_file_is_noticed(tmp_path):
     x = np.zeros((40, 1 << 14), np.float32)
     np.savez(file := tmp_path / "a.npz", x=x, y=np.arange(40) % 2)

@@ -164,6 +164,21 @@ def test_reasoning_needs_a_prompt_that_allows_it():
     assert "no such variable" in refusal(trained, [thought], model, template_kwargs={"thinks": True})
 
 
+def test_reasoning_has_the_templates_form_where_a_row_switches_it_on():
+    model = processor(
+        template("{{ '[R]' + m.reasoning_content + '[/R]' if enable_thinking and m.thinking }}{{ m.content }}")
+    )
+    given = {"messages": [Q, A | {"reasoning_content": "R"}], "chat_template_kwargs": {"enable_thinking": True}}
+    assert trained([given], model) == [ASKED + "[[[R]R[/R]A<|end|>]]"]
+
+
+@pytest.mark.parametrize("body", [CALLS + "{{ m.content }}", CALLS + "{{ m.content if not m.tool_calls }}"])
+def test_reasoning_comes_before_the_call_that_it_leads_to(body):
+    given = {"messages": [Q, CALL | {"reasoning_content": "R"}, RESULT, A]}
+    first, second = trained([given], processor(template(body)))
+    assert first == ASKED + '[[<think>\nR\n</think>\n\nf{"x": "y"}<|end|>]]' and second.endswith("[[A<|end|>]]")
+
+
 def test_a_run_keeps_its_template_and_its_settings(tmp_path):
     model, file = processor(), write(tmp_path / "mine.jinja", template(start="{{ greeting }}"))
     fitted = dataset_of([row("Q", "A")], model, template=str(file), template_kwargs={"greeting": "it's\n"}).fitted

@@ -63,8 +63,8 @@ def expand_from_run(overrides: Sequence[str]) -> list[str]:
         sections[name][TYPED] = [key for key in typed if key.startswith(f"{name}.")]
     for name in SECTIONS:
         ConfigStore.instance().store(OPTION, sections.get(name, {}), group=name)
-    is_made_up = "lab_chats" in str(data.get("train")) and "data.path" in typed and "data" not in typed
-    implied = ["data=chat"] if is_made_up else [] if "path" in data else _data_for_prompts(typed)
+    needs_reader = run.has_chats_of_no_file and "data.path" in typed and "data" not in typed
+    implied = ["data=chat"] if needs_reader else [] if "path" in data else _data_for_prompts(typed)
     chosen = {*typed, *(["data"] if implied else [])}
     implied += [f"{name}={OPTION}" for name in SECTIONS if name not in chosen and sections.get(name)]
     if "seed" not in typed:

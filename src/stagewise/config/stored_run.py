@@ -33,8 +33,16 @@ class StoredRun:
     @property
     def split(self) -> dict[str, Any]:
         """The record of the training file, and of what was held out of it."""
-        fitted = self.description.get("fitted")
-        return split if isinstance(fitted, dict) and isinstance(split := fitted.get("split"), dict) else {}
+        return split if isinstance(split := self._fitted.get("split"), dict) else {}
+
+    @property
+    def has_chats_of_no_file(self) -> bool:
+        """Whether it was trained on chats that its `data=` option makes itself."""
+        return self._fitted.get("kind") == "chat" and not self.split
+
+    @property
+    def _fitted(self) -> dict[str, Any]:
+        return fitted if isinstance(fitted := self.description.get("fitted"), dict) else {}
 
 
 def is_same_content(split: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

@@ -27,7 +27,7 @@ from stagewise.errors import StagewiseError
 from stagewise.storage.cache import cached, digest_of_files
 
 _PLANNED_CHATS = 1000
-_STORE_FORMAT = 2
+_STORE_FORMAT = 3
 
 
 def chat(

@@ -64,21 +64,26 @@ def lab_chats(
     return chats
 
 
+def _wordings(split: str) -> tuple[str, ...]:
+    """Return the split's questions. Held-out ones are worded as no other is, so that none has been trained on."""
+    return _HELD_OUT_QUESTIONS if split == "val" else _QUESTIONS
+
+
 def conversations(split: str) -> list[dict[str, Any]]:
     """Return rows with `messages`, of one to three questions each."""
     chance, rows = random.Random(split), []
     for _ in range(_COUNTS[split]):
         messages = []
         for thing in chance.sample(list(PLACES), chance.choice((1, 1, 2, 3))):
-            messages.append({"role": "user", "content": chance.choice(_QUESTIONS).format(thing)})
+            messages.append({"role": "user", "content": chance.choice(_wordings(split)).format(thing)})
             messages.append({"role": "assistant", "content": f"The {thing} is {PLACES[thing]}."})
         rows.append({"messages": messages})
     return rows
 
 
 def tasks(split: str) -> list[dict[str, Any]]:
-    """Return rows with a `prompt`, and the `thing` that it asks for. Held-out ones are worded as no other is."""
-    questions = itertools.product(_HELD_OUT_QUESTIONS if split == "val" else _QUESTIONS, PLACES)
+    """Return rows with a `prompt`, and the `thing` that it asks for."""
+    questions = itertools.product(_wordings(split), PLACES)
     return [{"prompt": [{"role": "user", "content": form.format(thing)}], "thing": thing} for form, thing in questions]
 
 

@@ -148,12 +148,17 @@ def _divisor(file: Path, x: Array, learned: Mapping[str, Any]) -> float:
     """Return what brings these pixels to the scale that the model was trained on, whatever type they are stored in."""
     if not (trained := learned.get("pixels")):  # the run is older than that record
         return 255 if x.dtype == np.uint8 else 1
-    if x.dtype.name == trained["type"] or (x.dtype != np.uint8 and trained["divisor"] == 1):
-        return trained["divisor"]
-    # One of the two is uint8, and the other's values show whether it goes up to 1 or to 255.
+    if x.dtype == np.uint8 and trained["divisor"] == 255:
+        return 255
     ranges = {"these": _range_of(x), "trained": trained["range"]}
-    low, high = ranges["trained" if x.dtype == np.uint8 else "these"]
-    if low < 0 or high > 255 or 1 < high < _DARKEST:
+    if x.dtype != np.uint8 and trained["divisor"] == 1:
+        # Such arrays may be measurements, which are never scaled. But pixels up to 1 are not those up to 255.
+        if not (is_unknown := {_top_of(*own) for own in ranges.values()} == {1, 255}):
+            return 1
+    else:  # the values of the one that is not uint8 show whether it goes up to 1 or to 255
+        low, high = ranges["trained" if x.dtype == np.uint8 else "these"]
+        is_unknown = low < 0 or high > 255 or 1 < high < _DARKEST
+    if is_unknown:
         raise StagewiseError(
             f"{file} holds {x.dtype} pixels from {ranges['these'][0]:g} to {ranges['these'][1]:g}, but the model was "
             f"trained on {trained['type']} from {ranges['trained'][0]:g} to {ranges['trained'][1]:g}, and it is not "
@@ -161,6 +166,11 @@ def _divisor(file: Path, x: Array, learned: Mapping[str, Any]) -> float:
         )
     top, trained_top = (255 if high > 1 else 1 for _, high in ranges.values())
     return trained["divisor"] * top / trained_top
+
+
+def _top_of(low: float, high: float) -> int | None:
+    """Return the usual brightest pixel, 1 or 255, if this range fills most of what lies below that."""
+    return next((top for top in (1, 255) if low >= 0 and top / 2 < high <= top), None)
 
 
 def _inputs(x: Array, learned: Mapping[str, Any], divisor: float) -> Tensor:

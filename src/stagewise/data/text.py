@@ -15,7 +15,7 @@ from stagewise.data.chats.rows import rows_of
 from stagewise.data.files.encodings import open_text
 from stagewise.data.files.holdout import Holdout
 from stagewise.data.files.paths import files_under
-from stagewise.data.files.splits import Splits, files_to_read, find_splits, unread_files
+from stagewise.data.files.splits import Splits, files_to_read, find_splits, is_split_name, unread_files
 from stagewise.data.files.spool import map_array
 from stagewise.data.pretrained_input import Processor, require_task
 from stagewise.data.samples import Array, Samples, own_fitted
@@ -81,15 +81,18 @@ def _holds_chats(file: Path, encoding: str | None) -> bool:
 
 
 def _splits(path: Path, pattern: str) -> Splits:
-    """Return the files by split. Documents may have any names, so splits count only if two of them are found."""
+    """Return the files by split. Documents may have any names, so splits count only where they are beyond doubt."""
     if path.is_file():
         return Splits([path])
     files = [file for file in files_under(path) if fnmatch.fnmatchcase(file.name.lower(), pattern.lower())]
     if not files:
         raise StagewiseError(f"{path} holds no file that matches data.pattern={pattern}. Check both.")
     splits = find_splits(path, files)
-    is_split = splits.is_named and (splits.validation or splits.test)
-    return splits if is_split else Splits(files)
+    if splits.is_named and (splits.validation or splits.test):
+        return splits
+    held = [file for file in files if file.parent == path and is_split_name(file)]
+    splits = find_splits(path, held)
+    return Splits([file for file in files if file not in held], splits.validation, splits.test)
 
 
 def _tokens(

@@ -23,6 +23,8 @@ def word(number: int) -> str:
 
 
 QUESTION, ANSWER, NEXT, OTHER, NAME, VALUE = map(word, range(6))
+SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates let a model reason
+_THINKING: dict[str, Any] = dict.fromkeys(SWITCHES, True)
 
 
 def shared_length(first: str, second: str) -> int:
@@ -90,14 +92,14 @@ class Dialect:
     @functools.cached_property
     def has_reasoning(self) -> bool:
         """Return whether the template reads a message's reasoning from a key of its own."""
-        return OTHER in self.trial([{"role": ASSISTANT, "content": ANSWER, REASONING: OTHER}])
+        return OTHER in self.trial([{"role": ASSISTANT, "content": ANSWER, REASONING: OTHER}], **_THINKING)
 
     @functools.cached_property
     def reasoning_tags(self) -> tuple[str, str]:
         """Return what stands before and after the reasoning. Some templates show theirs only beside a tool call."""
         for plain in ({"role": ASSISTANT, "content": ANSWER}, self.example_call):
-            before, found, after = self.trial([plain | {REASONING: OTHER}]).partition(OTHER)
-            without = self.trial([plain])
+            before, found, after = self.trial([plain | {REASONING: OTHER}], **_THINKING).partition(OTHER)
+            without = self.trial([plain], **_THINKING)
             opening = before[shared_length(before, without) :]
             closing = after.removesuffix(without[len(before) - len(opening) :])
             if found and opening.strip() and closing.strip() and closing != after:

@@ -25,10 +25,9 @@ from stagewise.data.chats.conversation import (
 )
 from stagewise.data.chats.tokens import INLINED, JOINED_SYSTEM, UNTHOUGHT
 from stagewise.errors import StagewiseError
-from stagewise.huggingface.template_dialect import ANSWER, OTHER, Dialect, shared_length, word
+from stagewise.huggingface.template_dialect import ANSWER, NAME, OTHER, SWITCHES, Dialect, shared_length, word
 from stagewise.huggingface.turn_ends import TurnEnd
 
-_SWITCHES = ("enable_thinking", "thinking")
 _EMPTY_REASONING = re.compile(rf"\s*({THINK}\s*)?{END_THINK}\s*")
 _MOST_SHAPES, _MOST_CHECKED_TURNS = 10_000, 200
 _FIX = "Give a template that has it with data.template, or change the row."
@@ -64,7 +63,7 @@ class Turns:
             key: grammar.escape(value, SYSTEM if key == "tools" else "") for key, value in chat.variables.items()
         }
         switches = grammar.settings | variables
-        self._switches = {name: switches.get(name) for name in _SWITCHES if grammar.reads(name)}
+        self._switches = {name: switches.get(name) for name in SWITCHES if grammar.reads(name)}
         self._variables, self._reasoned = variables, dict[int, _Reasoned]()
         messages = [self._escaped(number, message) for number, message in enumerate(chat.messages)]
         self._messages, self._variables = self._dialect.translate(messages, variables)
@@ -80,7 +79,8 @@ class Turns:
         for earlier in range(self._checked_to, min(len(history), _MOST_CHECKED_TURNS)):
             if history[earlier]["role"] == ASSISTANT and any(own["role"] == USER for own in history[:earlier]):
                 self._check(history[:earlier], None)
-                self._check(history[:earlier], history[earlier])
+                reasoned = self._reasoned.get(earlier - self._shift)  # only their reasoning may be
+                self._check(history[:earlier], history[earlier] | ({"content": reasoned.content} if reasoned else {}))
         self._checked_to = len(history)
         return text
 
@@ -104,7 +104,7 @@ class Turns:
             rest = {key: value for key, value in message.items() if key != REASONING} | {"content": reasoned.content}
             if not self._may_reason(history, is_closed, reasoned):
                 message = rest
-            elif OTHER not in self._after(_stand_ins(history), _stand_in_answer(message, (opening, closing))):
+            elif not self._starts_with_reasoning(history, _stand_in_answer(message, (opening, closing))):
                 message, reasoning = rest, reasoned.text
         text = self._render([*history, message], False)
         self._check(history, message)
@@ -138,6 +138,10 @@ class Turns:
             return rest | {REASONING: reasoning} if reasoning else rest
         self._counts[INLINED] += bool(given)
         return rest | {"content": text + rest["content"]}
+
+    def _starts_with_reasoning(self, history: list[Message], stand_in: Message) -> bool:
+        """Return whether the template shows the answer's reasoning, and does so before its calls."""
+        return OTHER in self._after(_stand_ins(history), stand_in).partition(NAME)[0]
 
     def _may_reason(self, history: list[Message], is_closed: bool, reasoned: _Reasoned) -> bool:
         """Return whether the prompt lets the model reason. Refuse reasoning that the user has not chosen to lose."""
@@ -241,6 +245,8 @@ def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _stand_in_answer(message: Message, tags: tuple[str, str]) -> Message:
     """Return the answer with the word `OTHER` as its reasoning, in the place where it has its own."""
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": [_renamed(call, NAME) for call in calls]}
     if REASONING in message:
         return message | {REASONING: OTHER, "content": message["content"] and ANSWER}
     return message | {"content": OTHER.join(tags) + ANSWER}

@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from stagewise.config.typed import convert, show
+from stagewise.config.typed import convert
 from stagewise.data.chats.values import is_empty, present, short
 from stagewise.errors import StagewiseError, listing, suggest
 
 _OF_ROWS = (
     *("messages", "conversations", "system", "tools", "documents", "chat_template_kwargs", "label", "weight"),
     *("instruction", "input", "context", "history", "output", "response"),
-    *("prompt", "completion", "chosen", "rejected", "text"),
+    *("prompt", "completion", "chosen", "rejected", "text", "reasoning_content"),
 )
 _OF_MESSAGES = ("role", "content", "reasoning_content", "tool_calls", "weight")
 # A key that ends in one of these words describes its row, and is no part of the conversation.
@@ -20,9 +20,15 @@ _DESCRIBES = re.compile(
     r"ids?|u?uid|guid|idx|index|key|hash|md5|sha\d*|row|number|no|seed|name|version|"
     r"sources?|origin|dataset|subset|split|url|link|file|filename|path|licen[cs]e|model|generator|author|annotator|"
     r"(sub)?categor(y|ies)|topics?|subject|domain|task|type|kind|tags?|lang|language|locale|difficulty|level|"
-    r"date|datetime|time|timestamp|created|updated|at|tokens|length|len|count|turns?"
+    r"date|datetime|time|timestamp|created|updated|at|tokens|length|len|count|turns?|unnamed"
 )
-_PROSE_WORDS = 40
+# These end in such a word too, but are a label, or stand for a picture or a sound.
+_IS_CONTENT = re.compile(
+    r".*\blabel\b.*|.*\b(answer|correct|gold)\b.* (key|idx|index|number|no)|"
+    r".*\b(image|img|picture|photo|audio|video)s? (file )?(url|link|file|filename|path|name)"
+)
+_PROSE_WORDS, _INSTRUCTION_WORDS = 40, 3
+_WORD_ENDS = re.compile(r" |[\u0e00-\u0e7f]{4}|[\u3040-\u9fff]{2}")  # Thai, Japanese and Chinese have no spaces
 
 
 class Columns:
@@ -76,25 +82,40 @@ class Columns:
 
     def ignoring(self, *keys: str) -> str:
         """Return the override that leaves out these keys too, quoted for a shell."""
-        names = [key if re.fullmatch(r"[\w.-]+", key) else f'"{key}"' for key in (*self.ignored, *keys)]
-        return "'data.ignore_columns=[" + ",".join(names) + "]'"
+        return "'data.ignore_columns=[" + ",".join(map(_typed, (*self.ignored, *keys))) + "]'"
 
-    def refuse_unread(self, left: Mapping[str, Any], owner: str, advice: str = "") -> None:
-        """Refuse the keys that nothing has read, unless they are empty or only describe the row."""
+    def refuse_unread(self, left: Mapping[str, Any], owner: str, ours: str, advice: str = "") -> None:
+        """Refuse the keys that nothing has read, unless they are empty or only describe the row.
+
+        `ours` is a name under which such a key would be read.
+        """
         if unread := [key for key, value in left.items() if not (is_empty(value) or _describes(key, value))]:
             found = listing((f"`{key}` ({short(left[key])})" for key in unread), most=6)
+            names = self.renamed | {ours: unread[0]}
             raise StagewiseError(
                 f"{owner} has {found}, which would not be read. If it is content, say what it is with data.columns, "
-                f"as 'data.columns={{{'context' if owner == 'it' else 'content'}: {show(unread[0])}}}'. If not, add "
-                f"{self.ignoring(*unread)}.{advice}"
+                f"as 'data.columns={{{', '.join(f'{name}: {_typed(key)}' for name, key in names.items())}}}'. If not, "
+                f"add {self.ignoring(*unread)}.{advice}"
             )
+
+
+def _typed(key: str) -> str:
+    return key if re.fullmatch(r"[\w.-]+", key, re.ASCII) else f'"{key}"'
 
 
 def _describes(key: str, value: Any) -> bool:
     if (words := _words(key))[0] in ("meta", "metadata") or words[-1] in ("meta", "metadata"):
         return True
-    is_prose = isinstance(value, str) and value.count(" ") > _PROSE_WORDS  # as an article under `source`
-    return bool(_DESCRIBES.fullmatch(words[-1])) and not is_prose and "label" not in words
+    if not _DESCRIBES.fullmatch(words[-1]) or _IS_CONTENT.fullmatch(" ".join(words)):
+        return False
+    # An article may stand under `source`, and an instruction under `task`.
+    return not _is_prose(value, _INSTRUCTION_WORDS if words[-1] in ("task", "turn", "turns") else _PROSE_WORDS)
+
+
+def _is_prose(value: Any, most_words: int) -> bool:
+    if isinstance(value, list | dict):
+        return any(_is_prose(item, most_words) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and len(_WORD_ENDS.findall(value)) > most_words
 
 
 @functools.lru_cache(1024)

@@ -7,6 +7,7 @@ from typing import Any
 from stagewise.data.chats.columns import Columns
 from stagewise.data.chats.conversation import (
     ASSISTANT,
+    REASONING,
     SYSTEM,
     TRAINED,
     USER,
@@ -17,12 +18,14 @@ from stagewise.data.chats.conversation import (
     Task,
     shared_start,
 )
-from stagewise.data.chats.messages import flag_of, read_messages, read_tools, text_in
+from stagewise.data.chats.messages import flag_of, read_messages, read_tools, text_in, text_turn
 from stagewise.data.chats.values import check_nested, objects_in, parsed, present, short, text_of
 from stagewise.errors import StagewiseError, listing
 
 _LISTS = ("messages", "conversations", "conversation", "contents")
-_OF_APIS = ("parallel_tool_calls", "tool_choice")  # settings of a request, which no template reads
+_ANSWERS = ("completion", "output", "response")
+_SYSTEMS = ("system", "system_prompt", "system_instruction", "systemInstruction")
+_OF_APIS = ("parallel_tool_calls", "tool_choice", "temperature", "top_p", "top_k", "stream")  # no template reads them
 _OF_PAIRS = re.compile(r"(chosen|rejected)[-_](score|rating|reward)|(score|rating|reward)[-_](chosen|rejected)")
 _GIVEN_TO_REWARDS = ("prompts", "completions", "completion_ids")
 _KINDS = {
@@ -62,7 +65,7 @@ def _kind(row: Mapping[str, Any]) -> str:
     if any(key in row for key in (*_LISTS, "instruction", "segments", "text")):
         return "supervised"
     if "prompt" in row:
-        return "supervised" if "completion" in row else "grpo"
+        return "supervised" if any(key in row for key in _ANSWERS) else "grpo"
     if "input" in row and "output" in row:
         return "supervised"
     raise StagewiseError(
@@ -77,22 +80,28 @@ class _Row:
 
     def __init__(self, row: dict[str, Any], columns: Columns) -> None:
         self._left, self._columns = {key: value for key, value in row.items() if key not in _OF_APIS}, columns
+        self._takes_context = not any(key in row for key in (*_LISTS, "context", "chosen")) and not isinstance(
+            row.get("prompt"), list
+        )
 
     def chat(self, kind: str) -> Chat:
         left, is_wanted = self._left, self._is_wanted()
-        has_answer = any(key in left for key in (*_LISTS, "output", "response", "completion"))
+        has_answer = any(key in left for key in (*_LISTS, *_ANSWERS))
         if "segments" in left:
-            return self._finished(Chat(segments=self._segments(), is_wanted=is_wanted))
+            return self._finished(Chat(segments=self._segments(), is_wanted=is_wanted), "text")
         if "text" in left and not has_answer:
-            return self._finished(Chat(text=text_of(left.pop("text"), "`text`"), is_wanted=is_wanted))
+            is_answer = any(key in left for key in ("prompt", "instruction"))
+            advice = " If `text` is the answer, add 'data.columns={completion: text}'." if is_answer else ""
+            return self._finished(Chat(text=text_of(left.pop("text"), "`text`"), is_wanted=is_wanted), "text", advice)
         is_whole = any(key in left for key in _LISTS)
-        keys = ("completion",) if is_whole else ("completion", "output", "response")
+        keys = ("completion",) if is_whole else _ANSWERS
         has_history = "history" in left  # its answers are trained too, as in LLaMA-Factory
         prompt = self._prompt()
         answer = next((self._turns(ASSISTANT, key) for key in keys if key in left), [])
         given = 0 if has_history or (is_whole and not answer) else len(prompt)
         chat = Chat([*prompt, *answer], self._variables(), given, is_wanted=is_wanted)
-        return self._finished(chat, " To reward a model's own answers, use objective=grpo." if kind == "grpo" else "")
+        advice = " To reward a model's own answers, use objective=grpo." if kind == "grpo" else ""
+        return self._finished(chat, self._vacant_key(prompt) if has_answer else "completion", advice)
 
     def pair(self) -> Pair:
         left = self._left
@@ -101,7 +110,7 @@ class _Row:
         if left.get("messages") == left["chosen"]:
             del left["messages"]
         is_text = all(isinstance(left.get(key, ""), str) for key in ("prompt", "chosen", "rejected"))
-        if is_text and not any(key in left for key in (*_LISTS, "instruction", "system", "system_prompt")):
+        if is_text and not any(key in left for key in (*_LISTS, *_SYSTEMS, "instruction", "history", "tools")):
             return self._text_pair()
         chosen, rejected = (self._turns(ASSISTANT, key) for key in ("chosen", "rejected"))
         shared = shared_start(chosen[:-1], rejected[:-1])
@@ -109,19 +118,21 @@ class _Row:
             del left["prompt"]
         prompt = self._prompt()
         prompt += chosen[len(prompt) if chosen[: len(prompt)] == prompt else 0 : shared]
+        chat = self._finished(Chat(prompt, self._variables()), self._vacant_key(prompt))
         if not prompt or any(not answer or answer[shared]["role"] != ASSISTANT for answer in (chosen, rejected)):
             raise StagewiseError(
                 "`chosen` and `rejected` must each be the assistant's answer to one and the same prompt."
             )
-        return Pair(self._finished(Chat(prompt, self._variables())), chosen[shared:], rejected[shared:])
+        return Pair(chat, chosen[shared:], rejected[shared:])
 
     def _text_pair(self) -> Pair:
         chosen, rejected = self._left.pop("chosen"), self._left.pop("rejected")
+        vacant = "system" if "prompt" in self._left else "prompt"
         if (prompt := self._left.pop("prompt", None)) is None:  # TRL's rule, by which an answer starts with its space
             prompt = chosen[: shared_start(chosen, rejected)]
             prompt = prompt[:-1] if prompt in (chosen, rejected) else prompt.removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-        return Pair(self._finished(Chat(text=prompt)), chosen, rejected)
+        return Pair(self._finished(Chat(text=prompt), vacant), chosen, rejected)
 
     def task(self, purpose: Purpose) -> Task:
         given = self._left["prompt"]
@@ -132,7 +143,7 @@ class _Row:
             )
         if purpose == "generate":
             return Task(Chat(self._prompt(), self._variables()), given, columns)
-        if not isinstance(given, list) and not {"system", "system_prompt"} & columns.keys():  # as TRL, with no template
+        if not isinstance(given, list) and columns.keys().isdisjoint(_SYSTEMS):  # as TRL, with no template
             return Task(Chat(text=text_of(given, "`prompt`")), given, columns)
         return Task(Chat(self._with_system(self._turns(USER, "prompt")), self._variables()), given, columns)
 
@@ -152,13 +163,13 @@ class _Row:
         if not (isinstance(history, list) and all(isinstance(turns, list) and len(turns) == 2 for turns in history)):
             return read_messages(history, "history", self._columns)
         return [
-            {"role": role, "content": text_of(text, "a turn of `history`")}
+            text_turn(role, text_of(text, "a turn of `history`"), self._columns)
             for turns in history
             for role, text in zip((USER, ASSISTANT), turns, strict=True)
         ]
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
-        keys = [key for key in ("system", "system_prompt") if key in self._left]
+        keys = [key for key in _SYSTEMS if key in self._left]
         texts = [text for key in keys if (text := text_in(self._left.pop(key), f"`{key}`"))]
         if not texts:
             return messages
@@ -169,7 +180,8 @@ class _Row:
     def _turns(self, role: str, key: str) -> list[Message]:
         if isinstance(value := self._left.pop(key), list | Mapping):
             return read_messages(value, key, self._columns)
-        return [{"role": role, "content": text_of(value, f"`{key}`")}]
+        reasoning = self._left.pop(REASONING, "") if key in _ANSWERS else ""
+        return [text_turn(role, text_of(value, f"`{key}`"), self._columns, text_of(reasoning, f"`{REASONING}`"))]
 
     def _segments(self) -> list[tuple[str, bool]]:
         """Read Axolotl's rows that need no template, in which each piece of text says whether it is trained on."""
@@ -193,10 +205,16 @@ class _Row:
         marks = [left.pop(key) for key in ("label", "kto_tag") if isinstance(left.get(key), bool) and not is_text]
         return all([*marks, flag_of(left.pop(TRAINED, 1), f"its `{TRAINED}`")])
 
-    def _finished(self, chat: Chat, advice: str = "") -> Chat:
+    def _vacant_key(self, prompt: list[Message]) -> str:
+        """Return a key under which more of the prompt would be read."""
+        if not any(message["role"] == USER for message in prompt):
+            return "prompt"
+        return "context" if self._takes_context else "system"
+
+    def _finished(self, chat: Chat, vacant_key: str, advice: str = "") -> Chat:
         contents = [own["content"].strip() for own in chat.messages if own["role"] in (USER, ASSISTANT)]
         left = {key: value for key, value in self._left.items() if not _repeats(key, value, contents)}
-        self._columns.refuse_unread(left, "it", advice)
+        self._columns.refuse_unread(left, "it", vacant_key, advice)
         return chat
 
 

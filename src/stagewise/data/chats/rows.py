@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import math
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from stagewise.data.chats.values import present
 from stagewise.data.files.compression import content_suffix, unpacked
 from stagewise.data.files.encodings import open_text
 from stagewise.errors import StagewiseError
@@ -14,6 +16,7 @@ from stagewise.errors import StagewiseError
 MOST_CHARACTERS = 16 << 20  # in one row
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
 _PIECE = 1 << 16
+_ARROW_FILE = b"ARROW1"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark each
 
 Row = tuple[str, Any]  # a row's location, for messages, and its value
@@ -39,18 +42,57 @@ def _table_rows(file: Path, suffix: str) -> Iterator[Row]:
                 table = opened.enter_context(parquet.ParquetFile(plain, buffer_size=1 << 20, pre_buffer=False))
                 batches = table.iter_batches(256, use_threads=False)
             else:
-                batches = pyarrow.ipc.open_stream(opened.enter_context(pyarrow.OSFile(str(plain))))
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{file}, row {number}", _without_nulls(row)
+                batches = _arrow_batches(opened.enter_context(pyarrow.OSFile(str(plain))))
+            rows = (row for batch in batches for row in map(_decoder(pyarrow.struct(batch.schema)), batch.to_pylist()))
+            for number, row in enumerate(rows, 1):
+                yield f"{file}, row {number}", row
     except (pyarrow.ArrowException, OSError) as error:
         raise StagewiseError(f"{file} is not a whole {suffix[1:].title()} file ({error}). Copy it again.") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Drop null fields. A table gives each object the fields of all others, as a call another tool's arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _arrow_batches(source: Any) -> Iterator[Any]:
+    """Read either of Arrow's formats: the stream, which `datasets` writes, or the file, which pandas does."""
+    from pyarrow import ipc
+
+    is_file = source.read(len(_ARROW_FILE)) == _ARROW_FILE
+    source.seek(0)
+    if not is_file:
+        return iter(ipc.open_stream(source))
+    reader = ipc.open_file(source)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    """Return a function that gives a value of this Arrow type as a JSON file would have it.
+
+    It drops null fields: a table gives each object the fields of all others, as a call another tool's arguments.
+    """
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":  # in which `datasets` keeps values of mixed types
+        return _from_json
+    if types.is_struct(kind):
+        fields = {field.name: _decoder(field.type) for field in kind}
+        return lambda value: value and present({key: fields[key](item) for key, item in value.items()})
+    if types.is_map(kind):
+        decode = _decoder(kind.item_type)
+        return lambda pairs: None if pairs is None else {str(key): decode(item) for key, item in pairs}
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        decode = _decoder(kind.value_type)
+        return lambda items: items and list(map(decode, items))
+    return _unless_nan
+
+
+def _from_json(text: str | None) -> Any:
+    try:
+        return text and json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _unless_nan(value: Any) -> Any:
+    """Read NaN as null, since pandas puts it in the place of a missing text."""
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -64,7 +106,8 @@ class _JsonReader:
     """Reads JSON objects that follow one another, however they are spread over lines, or that form one list."""
 
     def __init__(self, file: Path, stream: TextIO) -> None:
-        self._file, self._stream, self._decoder = file, stream, json.JSONDecoder(object_pairs_hook=_object)
+        self._file, self._stream = file, stream
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda own: _unless_nan(float(own)))
         self._text, self._place, self._line = "", 0, 1
 
     def rows(self) -> Iterator[Row]:

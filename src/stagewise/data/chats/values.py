@@ -33,12 +33,22 @@ def parsed(value: Any, name: str) -> Any:
 def objects_in(value: Any, name: str) -> list[dict[str, Any]]:
     """Return a list of objects, without their keys that are null. A lone object counts as a list of one."""
     found = parsed(value, name) or []
-    items = [found] if isinstance(found, Mapping) else found
+    items = _as_rows(found) if isinstance(found, Mapping) else found
     if isinstance(items, list):
         items = [parsed(item, name) if isinstance(item, str) and item.startswith("{") else item for item in items]
     if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
         raise StagewiseError(f"{name} must be a list of objects, but is {short(value)}.")
     return [present(item) for item in items]
+
+
+def _as_rows(found: Mapping[str, Any]) -> list[Any]:
+    """Return a lone object in a list. Older releases of `datasets` store a list of turns as an object of lists."""
+    speakers = found.get("role", found.get("from"))
+    if isinstance(speakers, list) and all(
+        isinstance(own, list) and len(own) == len(speakers) for own in found.values()
+    ):
+        return [dict(zip(found, values, strict=True)) for values in zip(*found.values(), strict=True)]
+    return [found]
 
 
 def present(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Opens a text file in whichever encoding it was saved."""
 
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -12,6 +14,7 @@ from stagewise.errors import StagewiseError
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 _SAMPLE_BYTES = 1 << 20
+_FOREIGN_WORD = re.compile(rb"[\xc0-\xff]{4,}")  # no Western word has so many accents in a row
 
 
 @contextlib.contextmanager
@@ -25,8 +28,9 @@ def open_text(file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]
 def _open_plain(plain: Path, file: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
     try:
         with plain.open("rb") as raw:
-            sample = raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES)
-        encoding = str(encoding or _encoding_of(sample))
+            pieces = iter(lambda: raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES), b"")
+            sample = next(pieces, b"")
+            encoding = str(encoding or _encoding_of(sample, pieces))
         start = sample[:4096].decode(encoding, "replace")
         if "\0" in start:
             raise StagewiseError(
@@ -47,14 +51,20 @@ def _open_plain(plain: Path, file: Path, encoding: str | None, advice: str) -> I
             line = next((number for number, text in enumerate(lenient, 1) if "\ufffd" in text), 1)
         raise StagewiseError(
             f"{file}, line {line}: this is not {encoding.removesuffix('-sig')} text. Type that line again, save the "
-            "file as UTF-8, or name its encoding, as data.encoding=cp1252."
+            "file as UTF-8, or name its encoding, as data.encoding=cp1252 for Western text."
         ) from None
 
 
-def _encoding_of(sample: bytes) -> str:
+def _encoding_of(sample: bytes, rest: Iterator[bytes]) -> str:
+    """Return the likely encoding. Where there is none, return UTF-8, so that the first bad line is refused."""
     found = chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    if found["encoding"] != "cp1252":
+        return found["encoding"] or "utf-8"
     # Any bytes pass for cp1252, so one stray byte would garble a whole UTF-8 file. Real cp1252 seldom looks like UTF-8.
-    readable = sample.decode("utf-8", "ignore")
-    stray_bytes, utf8_letters = len(sample) - len(readable.encode()), len(readable.encode()) - len(readable)
-    is_damaged_utf8 = found["encoding"] == "cp1252" and 10 * utf8_letters >= stray_bytes
-    return "utf-8" if is_damaged_utf8 else found["encoding"] or "utf-8"
+    stray_bytes = utf8_letters = foreign_letters = 0
+    for piece in itertools.chain([sample], rest):
+        readable = piece.decode("utf-8", "ignore")
+        stray_bytes += len(piece) - (size := len(readable.encode()))
+        utf8_letters += size - len(readable)
+        foreign_letters += sum(map(len, _FOREIGN_WORD.findall(piece)))
+    return "utf-8" if 10 * utf8_letters >= stray_bytes or 2 * foreign_letters > stray_bytes else "cp1252"

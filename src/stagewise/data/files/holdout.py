@@ -101,8 +101,13 @@ class Holdout:
                     f"{self.name} gives {counted(len(held), 'sample')}{' and repeats of it' if count > 1 else ''}, too "
                     "few to hold some out. Add data, or set data.val_fraction=0."
                 )
-            held[: min(len(held) - 1, max(1, round(len(held) * record["fraction"])))] = True
-            shuffle(held, record["seed"], "holdout")
+            sizes = np.bincount(groups) if groups is not None and "groups" in record else np.ones(count, np.uint8)
+            # A group that is larger than the whole share, as of chats that go on from one greeting, is trained on.
+            may_go = sizes <= max(count * record["fraction"], sizes.min())
+            drawn = np.zeros(np.count_nonzero(may_go), bool)
+            drawn[: min(len(held) - 1, max(1, round(len(held) * record["fraction"])))] = True
+            shuffle(drawn, record["seed"], "holdout")
+            held[may_go] = drawn
         return held[groups] if "groups" in record else held
 
 

@@ -36,7 +36,7 @@ class Splits:
 def find_splits(folder: Path, files: list[Path]) -> Splits:
     paths = {file: file.relative_to(folder) for file in files}
     shards = {file: [shard[1]] for file, path in paths.items() if (shard := _SHARD.fullmatch(path.as_posix()))}
-    named = _by_card(folder, files) or shards
+    named = (on_card := _by_card(folder, files)) or shards
     if len(trained := sorted({name for names in named.values() for name in names if _uses([name]) == {"train"}})) > 1:
         if "train" not in trained:
             raise StagewiseError(
@@ -46,8 +46,11 @@ def find_splits(folder: Path, files: list[Path]) -> Splits:
     by_folder = {file: path.parent.parts for file, path in paths.items()}
     by_name = {file: [path.name.rpartition(".")[0] or path.name] for file, path in paths.items()}
     uses: dict[Path, set[str]] = {}
+    eligible = list(on_card) or files  # a card's other files are of other data sets
     for names in (named, by_folder, by_name):
-        uses = uses or {file: found for file in files if (found := _uses(names.get(file, ())))}
+        # Until the files for training are found, the rest may still hold some that are named for another use.
+        if not any("train" in found for found in uses.values()):
+            uses = {file: found for file in eligible if (found := _uses(names.get(file, ())))} | uses
     splits = Splits()
     for file in files:
         # A file that is named for two splits goes to the one that is further from training.
@@ -55,7 +58,9 @@ def find_splits(folder: Path, files: list[Path]) -> Splits:
         getattr(splits, use).append(file)
     splits.is_named = bool(splits.train)
     if not splits.train:
-        splits.train, splits.others = splits.others, []
+        rest = set(eligible).intersection(splits.others)
+        splits.train = [file for file in splits.others if file in rest]
+        splits.others = [file for file in splits.others if file not in rest]
     return splits
 
 
@@ -94,6 +99,11 @@ def unread_files(found: Sequence[Splits], read: list[Path], holdout: Holdout) ->
     return notes, sentence(
         "Not read, since it is in no split or of another format: {}. Name it in data.path.", "others"
     )
+
+
+def is_split_name(file: Path) -> bool:
+    """Return whether a text file is called after a held-out split and nothing else, as test.txt is."""
+    return bool(re.match(r"(validation|valid|dev|val|test|eval)\.txt\b", file.name, re.IGNORECASE))
 
 
 def _uses(names: Iterable[str]) -> set[str]:
