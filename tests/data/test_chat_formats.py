@@ -267,3 +267,7 @@ def test_training_on_all_spares_a_turn_of_weight_zero(model):
     assert trained([first_answer(weight=0)], model, train_on="all") == [
         "[[<|user|>Q<|end|><|assistant|>]]A<|end|>[[<|user|>R<|end|><|assistant|>B<|end|>]]"
     ]
+    given = {"messages": [{"role": "system", "content": "0 S", "train": False}, Q | {"train": True}, A]}
+    assert trained([given], model, train_on="all") == [
+        "[[<|system|>]]0 S<|end|>[[<|user|>Q<|end|><|assistant|>A<|end|>]]"
+    ]

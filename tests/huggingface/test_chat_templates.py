@@ -26,6 +26,11 @@ ASKED = "<|user|>Q<|end|><|assistant|>"
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"x": "y"}}}]}
 RESULT = {"role": "tool", "content": "T"}
 STRIPS = "{{ m.content.split('</think>')[-1] }}"
+OTHER_TAGS = "{{ m.content.split('</thought>')[-1] }}"
+BY_KEY = "{{ '[THINK]' + m.thinking + '[/THINK]' if m.thinking }}{{ m.content }}"
+AS_BLOCK = (
+    "{{ m.content if m.content is string else '[THINK]' + m.content[0].thinking + '[/THINK]' + m.content[1].text }}"
+)
 SWITCHED = template(STRIPS, "{% if not enable_thinking %}<think></think>{% endif %}")
 
 
@@ -38,6 +43,12 @@ SWITCHED = template(STRIPS, "{% if not enable_thinking %}<think></think>{% endif
         (template(STRIPS, "<think>"), "<think>R</think>A", "<think>[[R</think>A<|end|>]]"),
         (template(STRIPS, "<think>"), "R</think>A", "<think>[[R</think>A<|end|>]]"),
         (template(STRIPS, "<think>"), "A", "<think>[[</think>A<|end|>]]"),
+        (template(OTHER_TAGS), "<thought>R</thought>A", "[[<thought>R</thought>A<|end|>]]"),
+        (template(OTHER_TAGS), "Close it with </thought>.", "[[Close it with </thought>.<|end|>]]"),
+        (template(OTHER_TAGS, "<thought>"), "<thought>R</thought>A", "<thought>[[R</thought>A<|end|>]]"),
+        (template(OTHER_TAGS, "<thought>"), "A", "<thought>[[</thought>A<|end|>]]"),
+        (template(BY_KEY, "[THINK]"), "A", "[THINK][[[/THINK]A<|end|>]]"),
+        (template(AS_BLOCK), "<think>R</think>A", "[[[THINK]R[/THINK]A<|end|>]]"),
         (template(end="<|end|>{{ '\\n' if loop.index > 1 }}"), "A", "[[A<|end|>]]"),
         (template() + "{{ eos_token if not add_generation_prompt }}", "A", "[[A<|end|>]]"),
         (template().replace("add_generation_prompt", "true"), "A", "[[A<|end|>]]"),
@@ -139,6 +150,7 @@ def test_arguments_are_encoded_once(arguments, shown):
             "the text of turn 2",
         ),
         (CALLS + "{{ m.content if m.role != 'tool' }}", {"messages": [Q, CALL, RESULT, A]}, "turn 3 (tool)"),
+        ("{{ m.content.split('Final:')[-1] }}", row("Q", "R Final: A"), "a part of the text of turn 2"),
         ("{{ m.content }}", row("Q", "A") | {"tools": [{"name": "f"}]}, "`tools`"),
         ("{{ m.content }}", row("Q", "A") | {"documents": [{"text": "D"}]}, "`documents`"),
     ],
@@ -318,6 +330,8 @@ DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
         ("qwen3_5_think", THOUGHT, "R\n</think>\n\nA<|im_end|>"),
         ("gemma", A, "A<end_of_turn>"),
         ("gemma4_v7", A, "A<turn|>"),
+        ("gemma4_v4", A | {"content": "<|channel>thought\n\n<channel|>A"}, "A<turn|>"),
+        ("mistral_medium_3_5", A | {"content": "[THINK]R[/THINK]A"}, "[THINK]R[/THINK]A</s>"),
         ("mistral", A, " A</s>"),
         ("deepseek_r1_distill", THOUGHT, f"R\n</think>\n\nA{DEEPSEEK_END}"),
         ("glm4_7", A, "</think>A<|user|>"),

@@ -138,7 +138,7 @@ class ChatTemplate:
         No text may spell a special token, or one that frames turns. The assistant and the system prompt may use the
         template's other tokens, such as <tool_call>, as the model would write them.
         """
-        encoder, ends, tags = self._encoder, self._ends, {THINK, END_THINK}
+        encoder, ends, tags = self._encoder, self._ends, {THINK, END_THINK, *self._dialect.inline_tags}
         chat = [{"role": ASSISTANT, "content": ANSWER}, {"role": USER, "content": NEXT}]
         framing = {*encoder.pattern.findall(self._dialect.trial(chat, True)), *(end.token for end in ends)} - tags
         control = encoder.special | framing

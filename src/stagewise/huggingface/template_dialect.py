@@ -15,6 +15,7 @@ from stagewise.errors import StagewiseError
 
 Render = Callable[[list[Message], bool, dict[str, Any]], str]  # messages, with a generation prompt, variables
 _ATOM = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|.", re.DOTALL)
+_CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]|\u25c1/\w+\u25b7|<\w+\|>")
 
 
 def word(number: int) -> str:
@@ -97,14 +98,30 @@ class Dialect:
     @functools.cached_property
     def reasoning_tags(self) -> tuple[str, str]:
         """Return what stands before and after the reasoning. Some templates show theirs only beside a tool call."""
-        for plain in ({"role": ASSISTANT, "content": ANSWER}, self.example_call):
-            before, found, after = self.trial([plain | {REASONING: OTHER}], **_THINKING).partition(OTHER)
+        answer, by_key = {"role": ASSISTANT, "content": ANSWER}, {REASONING: OTHER}
+        as_block = {"content": [{"type": "thinking", "thinking": OTHER}, {"type": "text", "text": ANSWER}]}
+        for plain, reasoning in ((answer, by_key), (self.example_call, by_key), (answer, as_block)):
+            before, found, after = self.trial([plain | reasoning], **_THINKING).partition(OTHER)
             without = self.trial([plain], **_THINKING)
             opening = before[shared_length(before, without) :]
             closing = after.removesuffix(without[len(before) - len(opening) :])
-            if found and opening.strip() and closing.strip() and closing != after:
+            is_tagged = reasoning is by_key or _CLOSING_TAG.fullmatch(closing.strip())  # not a list, written out
+            if found and opening.strip() and closing.strip() and closing != after and is_tagged:
                 return opening, closing
-        return f"{THINK}\n", f"\n{END_THINK}\n\n"
+        closing = next(filter(self._strips, [END_THINK, *_CLOSING_TAG.findall(self._source)]), END_THINK)
+        return f"{closing.replace('/', '')}\n", f"\n{closing}\n\n"
+
+    def _strips(self, closing: str) -> bool:
+        """Return whether the template drops what an earlier answer has before this tag."""
+        answer = {"role": ASSISTANT, "content": closing.replace("/", "") + OTHER + closing + ANSWER}
+        text = self.trial([answer, {"role": USER, "content": NEXT}], True) if "/" in closing else ""
+        return ANSWER in text and OTHER not in text
+
+    @functools.cached_property
+    def inline_tags(self) -> tuple[str, str]:
+        """Return the template's tags for reasoning within an answer's text. Those that frame a turn are none."""
+        opening, closing = map(str.strip, self.reasoning_tags)
+        return (opening, closing) if _CLOSING_TAG.fullmatch(closing) else (THINK, END_THINK)
 
     @functools.cached_property
     def _call_form(self) -> _CallForm:

@@ -96,7 +96,7 @@ class Turns:
     def answer(self, number: int, prompt: str) -> tuple[str, str]:
         """Return what is generated after the prompt, with its end token, and what the template writes after that."""
         history, message = self._messages[: number + self._shift], self._messages[number + self._shift]
-        opening, closing = self._dialect.reasoning_tags if number in self._reasoned else (THINK, END_THINK)
+        opening, closing = self._dialect.reasoning_tags if number in self._reasoned else self._dialect.inline_tags
         reasoning = ""
         if reasoned := self._reasoned.get(number):
             ending = prompt[-100:].rstrip()
@@ -109,6 +109,8 @@ class Turns:
         text = self._render([*history, message], False)
         self._check(history, message)
         text = text[len(prompt) :] if text.startswith(prompt) else self._after(_stand_ins(history), message)
+        if not (reasoned and message["content"] != reasoned.content):
+            self._check_text(history, message, text)
         if reasoning:
             text = text[empty.end() :] if (empty := _EMPTY_REASONING.match(text)) else text
             text = text[: len(text) - len(text.lstrip())] + reasoning + text.lstrip()
@@ -118,10 +120,12 @@ class Turns:
         """Return the message with its text escaped, and its reasoning where the template looks for it."""
         role, escape = message["role"], self._grammar.escape
         escaped = {key: escape(value, role) for key, value in message.items() if key != TRAINED}
-        if role != ASSISTANT or not (REASONING in message or END_THINK in message["content"]):
+        own_tags = self._dialect.inline_tags
+        tags = own_tags if role == ASSISTANT and own_tags[1] in message["content"] else (THINK, END_THINK)
+        if role != ASSISTANT or not (REASONING in message or tags[1] in message["content"]):
             return escaped
-        is_open = self._dialect.trial([], True, **self._variables).rstrip().endswith(THINK)
-        inline, content = split_reasoning(message["content"], is_open)
+        is_open = self._dialect.trial([], True, **self._variables).rstrip().endswith(tags[0])
+        inline, content = split_reasoning(message["content"], is_open, tags)
         if inline is None and REASONING not in message:
             return escaped
         given = message.get(REASONING, "")
@@ -129,10 +133,10 @@ class Turns:
         reasoning, answer = escape("\n\n".join(both), role), content if inline is None else content.lstrip()
         rest = {key: value for key, value in escaped.items() if key != REASONING} | {"content": escape(answer, role)}
         opening, closing = self._dialect.reasoning_tags
-        if inline is None or given or opening.strip() != THINK:
+        if inline is None or given or opening.strip() != tags[0]:
             text = opening + reasoning + closing
         else:
-            text = THINK + escape(inline, role) + END_THINK + content[: len(content) - len(answer)]
+            text = tags[0] + escape(inline, role) + tags[1] + content[: len(content) - len(answer)]
         self._reasoned[number] = _Reasoned(text, rest["content"], not reasoning)
         if self._dialect.has_reasoning:
             return rest | {REASONING: reasoning} if reasoning else rest
@@ -205,6 +209,17 @@ class Turns:
         if answer["content"] not in text:
             raise StagewiseError(f"the chat template leaves out the text of {name}. {_FIX}")
 
+    def _check_text(self, history: list[Message], message: Message, rendered: str) -> None:
+        """Refuse an answer that the template shortens, as by a tag that only the real text has."""
+        content = message["content"]
+        if content.strip() in rendered:
+            return
+        texts = (self._after(_stand_ins(history), message | {"content": own}) for own in (content, ANSWER))
+        real, made_up, written = (len("".join(text.split())) for text in (*texts, content))
+        if real < made_up - len(ANSWER) + written:
+            turn = len(history) - self._shift + 1
+            raise StagewiseError(f"the chat template leaves out a part of the text of turn {turn}. {_FIX}")
+
     def _render(self, messages: list[Message], with_prompt: bool, **variables: Any) -> str:
         return self._dialect.render(messages, with_prompt, self._variables | variables)
 
@@ -220,7 +235,7 @@ def _after_opening(prompt: str, answer: str, opening: str, closing: str) -> str:
         return answer.removeprefix(prompt[len(prompt.rstrip()) :])
     if closing in answer:
         return answer
-    return (f"\n{closing}\n\n" if prompt.endswith("\n") else closing) + answer
+    return (f"\n{closing}\n\n" if prompt.endswith(f"{THINK}\n") else closing) + answer
 
 
 def _slot(number: int) -> int:

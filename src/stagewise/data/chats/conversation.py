@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,7 +10,6 @@ SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 REASONING = "reasoning_content"
 TRAINED = "weight"  # a message's key, which is there only if the file says whether to train on the message
 THINK, END_THINK = "<think>", "</think>"
-_OPENING = re.compile(rf"\s*{THINK}")
 
 Message = dict[str, Any]
 Purpose = Literal["supervised", "dpo", "grpo", "generate"]
@@ -72,15 +70,18 @@ def reference_of(answer: Message) -> str | None:
     return split_reasoning(answer["content"])[1].strip() or None
 
 
-def split_reasoning(content: str, is_open: bool = False) -> tuple[str | None, str]:
+def split_reasoning(
+    content: str, is_open: bool = False, tags: tuple[str, str] = (THINK, END_THINK)
+) -> tuple[str | None, str]:
     """Return the reasoning that an answer starts with, and the rest.
 
     Reasoning lacks its opening tag where a prompt had that (`is_open`), and is then known by a closing tag that starts
     a line. Any other tag is only mentioned.
     """
-    reasoning, closed, rest = content.partition(END_THINK)
-    if closed and (opening := _OPENING.match(reasoning)):
-        return reasoning[opening.end() :], rest
-    if closed and THINK not in reasoning and (is_open or reasoning.endswith("\n")):
+    opening, closing = tags
+    reasoning, closed, rest = content.partition(closing)
+    if closed and reasoning.lstrip().startswith(opening):
+        return reasoning.partition(opening)[2], rest
+    if closed and opening not in reasoning and (is_open or reasoning.endswith("\n")):
         return reasoning, rest
     return None, content

@@ -111,9 +111,10 @@ class Tokenizer:
                 before = template.encode(turns.before_next_turn(done), length) if on_all and 0 < done < number else []
                 known = shared_start(before, tokens) if before else start if done else 0
                 found.sequences.append(last := TokenSequence(tokens[:known], [False] * known))
-            on_prompt = on_all and all(message.get(TRAINED, True) for message in messages[done:number])
+            spared = self._spared(chat, range(done, number), tokens) if on_all else [range(start)]
             last.trained += [
-                is_trained if place >= start else on_prompt for place in range(len(last.tokens), len(tokens))
+                is_trained if place >= start else not any(place in span for span in spared)
+                for place in range(len(last.tokens), len(tokens))
             ]
             last.tokens = tokens
 
@@ -135,6 +136,25 @@ class Tokenizer:
             tokens = template.encode(turns.whole(len(messages)), length)
             add(tokens, len(tokens), False, len(messages))
         return found
+
+    def _spared(self, chat: Chat, numbers: range, tokens: list[int]) -> list[range]:
+        """Return the places of those of these messages that are marked as not to be trained on."""
+        template, messages = self._template, chat.messages
+        spared = [number for number in numbers if not messages[number].get(TRAINED, True)]
+        if spared and (len(spared) == len(numbers) or not all(isinstance(messages[n]["content"], str) for n in spared)):
+            return [range(len(tokens))]
+
+        def first_change(number: int, content: str) -> int:
+            changed = [*messages[:number], messages[number] | {"content": content}, *messages[number + 1 :]]
+            turns = template.turns(dataclasses.replace(chat, messages=changed))
+            text = turns.prompt(numbers.stop) if numbers.stop < len(messages) else turns.whole(numbers.stop)
+            return shared_start(template.encode(text, self._length), tokens)
+
+        def span(number: int, text: str) -> range:
+            other = "1" if text.lstrip().startswith("0") else "0"
+            return range(first_change(number, other), first_change(number, text + "0") + 1)
+
+        return [span(number, text) for number in spared if (text := messages[number]["content"]).strip()]
 
     def _pair(self, pair: Pair) -> Tokenized:
         """Tokenize a pair as TRL does: an answer is all that follows the prompt, also after its end token."""
