@@ -12,11 +12,13 @@ from stagewise import StagewiseError
 from stagewise.common.extras import library
 from stagewise.model.peft_folder import open_adapter
 
+from support import family_trial
 from support.chats import conversations, lora_overrides, open_model, padded, save_chat_model, write_jsonl
 from support.families import VOCABULARY
 from support.in_process import InProcess
 from support.needs import long
 from support.runs import losses
+from support.tiny_models import save_tiny_model
 
 CHATS = conversations(4)
 TIED, BIASES = {"tie_word_embeddings": True}, {"attention_bias": True, "mlp_bias": True}
@@ -133,6 +135,29 @@ def test_an_adapter_on_each_expert_from_before_they_were_fused(tmp_path):
     expected = open_model(tmp_path / "model", tmp_path / "peft")[0]
     assert (expected(**batch).logits - open_model(tmp_path / "model")[0](**batch).logits).abs().max() > 0.01
     assert_same_logits(stagewise.build_model(stagewise.compose(job)), expected, batch)
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        (
+            "gemma3",
+            {"model.language_model.": "language_model.model.", "model.vision_tower.": "vision_tower.vision_model."},
+        ),
+        long("qwen2_5_vl", {"model.language_model.": "model.", "model.visual.": "visual."}),
+        long("jamba", {}),
+    ],
+)
+def test_all_linear_layers_even_those_never_called_or_under_older_names(tmp_path, family, older):
+    folder, peft = save_tiny_model(tmp_path / "model", family), library("peft")
+    settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
+    (tuned := peft.get_peft_model(family_trial.open_whole(folder, family), settings)).save_pretrained(tmp_path / "peft")
+    tensors = load_file(file := tmp_path / "peft" / "adapter_model.safetensors")
+    for now, was in older.items():
+        tensors = {name.replace(f"_model.model.{now}", f"_model.model.{was}"): own for name, own in tensors.items()}
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    run = InProcess([*family_trial.job(folder, tmp_path), f"adapter.weights={tmp_path / 'peft'}"])
+    assert_same_logits(run.as_a_worker_holds_it(), tuned, {"input_ids": torch.arange(5, 12)[None], "use_cache": False})
 
 
 def change_config(directory, **changes):

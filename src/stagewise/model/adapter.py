@@ -143,7 +143,7 @@ def _completed(
             "adapter=lora finds no linear layer but the output. Name modules with adapter.targets=[NAME], or train "
             "the model's own weights with adapter=none."
         )
-    check_targets(targets, modules)
+    check_targets(targets, modules, are_given=bool(spec.weights))
     changing = [name for name, module in modules.items() if _has_statistics(module) and not is_within(name, targets)]
     transposed = [name for name in targets if is_conv1d(modules[name]) or isinstance(modules[name], nn.Embedding)]
     transposed += [name for name in parameters if getattr(modules[name.rpartition(".")[0]], "is_transposed", False)]

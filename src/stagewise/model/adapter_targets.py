@@ -82,7 +82,8 @@ def _is_never_called(name: str, modules: Modules) -> bool:
     return is_known and any(kind.__name__.endswith(end) and last in children for end, children in _NEVER_CALLED.items())
 
 
-def check_targets(targets: Sequence[str], modules: Modules) -> None:
+def check_targets(targets: Sequence[str], modules: Modules, are_given: bool) -> None:
+    """Refuse what LoRA cannot adapt. Targets that a PEFT folder gives may be without effect, as in PEFT."""
     for name in targets:
         module = modules[name]
         is_convolution = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
@@ -91,7 +92,7 @@ def check_targets(targets: Sequence[str], modules: Modules) -> None:
                 f"adapter.targets: '{name}' is a {type(module).__name__}, and LoRA adapts linear layers, embeddings "
                 "and convolutions without groups. Name those inside it, or put it in adapter.also_train."
             )
-        if _is_never_called(name, modules):
+        if _is_never_called(name, modules) and not are_given:
             raise StagewiseError(f"adapter.targets: '{name}' is never called, so an adapter would do nothing. Drop it.")
         if not _gives_its_product(module):
             raise StagewiseError(

@@ -1,5 +1,6 @@
 """Opens a LoRA folder that PEFT wrote, and accounts for each of its settings."""
 
+import contextlib
 import json
 import re
 import warnings
@@ -17,7 +18,7 @@ from stagewise.common.extras import library
 from stagewise.config.typed import convert, show
 from stagewise.errors import StagewiseError
 from stagewise.storage import cache
-from stagewise.storage.peft_format import CONFIG, TENSORS, index_adapter
+from stagewise.storage.peft_format import CONFIG, PREFIX, TENSORS, adapted_module, index_adapter
 from stagewise.storage.tensor_files import StoredTensor
 from stagewise.storage.weights import DESCRIPTION
 
@@ -134,10 +135,24 @@ def for_todays_layout(folder: PeftFolder, model: Any) -> PeftFolder:
             tensors = converted_adapter(model, config, load_file(folder.file))
     except (ValueError, LookupError, RuntimeError) as error:
         raise StagewiseError(f"{folder.key} is for another layout of the model, and PEFT says: {error}") from None
+    if not config.alpha_pattern:  # its names would no longer match, unnoticed
+        tensors = {_todays_name(name, model): tensor for name, tensor in tensors.items()}
     settings = {"target_parameters": sorted(config.target_parameters or ())}
     settings |= {name: getattr(config, name) for name in ("rank_pattern", "alpha_pattern")}
-    file = derived_file(folder, model.config.model_type, lambda: tensors)
+    file = derived_file(folder, (model.config.model_type, sorted(tensors)), lambda: tensors)
     return replace(folder, config=folder.config | settings, file=file)
+
+
+def _todays_name(key: str, model: Any) -> str:
+    """Rename a tensor whose module has moved at the top of the model, as in vision wrappers. PEFT would drop it."""
+    name, loading = key.removeprefix(PREFIX), library("transformers.core_model_loading")
+    owner = (adapted_module(name) or name.rpartition(".")[0]).replace(".base_layer", "")
+    with contextlib.suppress(AttributeError):
+        model.get_submodule(owner)
+        return key
+    changes = library("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
+    return PREFIX + loading.rename_source_key(name, renamings, [])[0]
 
 
 def derived_file(folder: PeftFolder, what: object, make: Callable[[], Mapping[str, Tensor]]) -> Path:

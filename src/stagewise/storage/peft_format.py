@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _TASK_TYPES = {"causal_lm": "CAUSAL_LM", "seq2seq_lm": "SEQ_2_SEQ_LM", "text_classification": "SEQ_CLS"}
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 _OF_ADAPTER = re.compile(rf"(.+)\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|{TOKEN_ROWS})(?=\.|$)")
@@ -25,10 +25,10 @@ def peft_name(name: str, adapter: "ResolvedAdapter") -> str | None:
     """Return a tensor's name in PEFT's files, or None if they have no place for it."""
     if found := _OF_ADAPTER.match(name):
         rest = name.removeprefix(f"{found[0]}.default")
-        return _PREFIX + found[0] + ("" if found[0].endswith("magnitude_vector") else rest)
+        return PREFIX + found[0] + ("" if found[0].endswith("magnitude_vector") else rest)
     is_bias = adapter.options.get("bias") and name.rpartition(".")[2] == "bias"
     is_saved = any(name.startswith(f"{module}.") for module in adapter.saved)
-    return _PREFIX + adapter.wrapped_name(name) if is_saved or is_bias or name in adapter.replaced else None
+    return PREFIX + adapter.wrapped_name(name) if is_saved or is_bias or name in adapter.replaced else None
 
 
 def adapted_module(name: str) -> str | None:
@@ -47,7 +47,7 @@ def index_adapter(file: Path) -> dict[str, StoredTensor]:
     for name, stored in index_tensors([file]).items():
         if not _OF_SAVED_MODULE.search(name):
             whole = f"{name}.weight" if name.endswith(".lora_magnitude_vector") else name
-            tensors[unwrapped_name(_OF_ADAPTER.sub(r"\g<0>.default", whole.removeprefix(_PREFIX)))] = stored
+            tensors[unwrapped_name(_OF_ADAPTER.sub(r"\g<0>.default", whole.removeprefix(PREFIX)))] = stored
     return tensors
 
 
