@@ -1,15 +1,21 @@
 """`model.new_tokens`, against transformers and PEFT."""
 
+import json
+
 import pytest
 import torch
 
 import stagewise
 from stagewise import StagewiseError
 from stagewise.common.extras import library
+from stagewise.huggingface.new_tokens import NewTokens
 
+from support import family_trial
 from support.chats import conversations, lora_overrides, padded, save_chat_model, write_jsonl
 from support.families import VOCABULARY
+from support.family_trial import open_whole
 from support.runs import losses
+from support.tiny_models import save_tiny_model, tiny_config
 
 TOKENS = 'model.new_tokens=["<a>","<b>"]'
 CHATS = conversations(8, ["w1", "w2", "<a>", "<b>"])
@@ -36,6 +42,25 @@ def test_only_the_new_rows_are_made_and_the_seed_decides_them(tmp_path, tied, sp
     assert (first != other).any(2).all(0).nonzero().flatten().tolist() == [VOCABULARY, VOCABULARY + 1]
     assert torch.equal(first[:, :VOCABULARY], plain[:, :VOCABULARY]) and torch.equal(first[0], first[1]) == tied
     assert not torch.equal(first[:, VOCABULARY], first[:, VOCABULARY + 1])
+
+
+def test_an_embedding_with_further_rows_for_images_grows_too(tmp_path):
+    folder = save_tiny_model(tmp_path / "model", "mllama")
+    size = len(library().AutoTokenizer.from_pretrained(folder))
+    published = open_whole(folder, "mllama")
+    rows = len(published.get_output_embeddings().weight)
+    tokens = json.dumps([f"<{number}>" for number in range(size, rows + 2)])
+    config = stagewise.compose([*family_trial.job(folder, tmp_path), f"model.new_tokens={tokens}"])
+    grown, text = stagewise.build_model(config).eval(), torch.arange(5, 12)[None]
+    torch.testing.assert_close(grown(text).logits[..., :size], published(text).logits[..., :size])
+    assert grown(torch.tensor([[rows + 1]])).logits.shape[2] == rows + 2
+
+
+def test_gemma_3n_takes_no_further_token(tmp_path):
+    tokenizer = library().AutoTokenizer.from_pretrained(save_chat_model(tmp_path))
+    assert NewTokens(["w3"], tokenizer, tiny_config("gemma3n")).ids == {"w3": tokenizer.encode("w3")[0]}
+    with pytest.raises(StagewiseError, match="adds <a>, but Gemma 3n takes any further token for a sound"):
+        NewTokens(["w3", "<a>"], tokenizer, tiny_config("gemma3n"))
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import stagewise
 from stagewise.common.extras import library
 from stagewise.config.spec import make_spec
 from stagewise.errors import StagewiseError
-from stagewise.huggingface.folder import find_folder
+from stagewise.huggingface.folder import companions, find_folder
 from stagewise.huggingface.settings import change_settings
 from stagewise.training.datasets import Datasets
 
@@ -93,11 +94,37 @@ def test_a_nested_setting_changes_alone():
     for changes, words in (
         ({"text_config": {"hiden_size": 1}}, r"model.config.text_config.hiden_size=1: .*hidden_size"),
         ({"rms_norm_eps": 1}, "Did you mean model.config.text_config.rms_norm_eps"),
+        ({"text_config": {"rope_theta": 1}}, "Did you mean model.config.text_config.rope_parameters.rope_theta"),
         ({"text_config": 1}, "that is a section"),
+        ({"to_dict": 1}, "has no such setting"),
         ({"text_config": {"hidden_size": {"a": 1}}}, "has no keys"),
     ):
         with pytest.raises(StagewiseError, match=words):
             change_settings(config, changes, "it")
+
+
+def test_fewer_layers_and_ropes_older_word_give_transformers_model(tmp_path):
+    folder = save_chat_model(tmp_path / "model", "gemma2")  # it lists a kind for each layer
+    job = [*lora_overrides(folder, chats_file(tmp_path)), "adapter=none", "model.partial_weights=true"]
+    changes = ["+model.config.num_hidden_layers=1", "+model.config.rope_scaling={type:linear,factor:4.0}"]
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    settings = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "rope_parameters": rope}
+    expected = library().AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings)
+    built, tokens = stagewise.build_model(stagewise.compose([*job, *changes])), torch.arange(9, 18)[None]
+    torch.testing.assert_close(built.eval()(tokens).logits, expected(tokens).logits)
+    for change, words in (("hidden_act=no", "know or lacks 'no'"), ("num_attention_heads=3", "not a multiple")):
+        job[1] = f"model.name={save_chat_model(tmp_path / 'llama')}"
+        with pytest.raises(StagewiseError, match=f"model.config=.*cannot build.*{words}"):
+            stagewise.build_model(stagewise.compose([*job, f"+model.config.{change}"]))
+
+
+def test_every_tokenizers_files_are_fetched_and_kept(tmp_path):
+    sources = Path(library().__file__).parent.glob("models/*/tokenization_*.py")
+    tables = (re.search(r"^VOCAB_FILES_NAMES = (\{.*?\})", file.read_text(), re.S | re.M) for file in sources)
+    names = {name for table in filter(None, tables) for name in re.findall(r'"([\w.-]+\.\w+)"', table[1])}
+    for name in names:
+        (tmp_path / name).touch()
+    assert {Path(file).name for file in companions(tmp_path)} == names > {"source.spm", "vocab.txt"}
 
 
 @pytest.mark.parametrize("place", ["template", "last chat", "text", "prompt", "label column", "nowhere"])

@@ -19,7 +19,7 @@ from stagewise.storage.run_directory import FINAL_WEIGHTS
 from stagewise.storage.weights import INDEX, SINGLE_FILE, weight_files
 
 CONFIG = "config.json"
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.spm", "*.tokenizer"]
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _NOT_COMPANIONS = (CONFIG, ADAPTER_CONFIG, "stagewise.json")

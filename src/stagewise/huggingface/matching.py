@@ -90,6 +90,8 @@ def match_files(folder: Path, key: str, model: Any, is_resized: bool = False) ->
 
 def _is_by_token(model: Any, tensor: Any, stored_shape: list[int]) -> bool:
     """Return whether the tensor differs from the stored one only in an axis that has an entry for each token."""
+    if tensor is model.get_input_embeddings().weight:  # Llama 3.2 Vision's has further rows, for images
+        return stored_shape[1:] == list(tensor.shape[1:])
     vocabulary, sizes = model.config.get_text_config().vocab_size, zip(stored_shape, tensor.shape, strict=False)
     return len(stored_shape) == tensor.dim() and all(now in (was, vocabulary) for was, now in sizes)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from stagewise.common.extras import library
 from stagewise.common.seeding import derive_seed
 from stagewise.config.typed import show
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, listing
 from stagewise.storage import kept_code
 from stagewise.storage.resolved_model import PretrainedFiles
 from stagewise.storage.tensor_files import StoredTensor, index_tensors
@@ -34,6 +34,11 @@ class NewTokens:
             raise StagewiseError(f"model.new_tokens={show(tokens)} holds a blank token. Take it out.")
         self._tokenizer, known = tokenizer, tokenizer.get_vocab()
         pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in known}
+        if pieces and config.model_type == "gemma3n":
+            raise StagewiseError(
+                f"model.new_tokens adds {listing(pieces)}, but Gemma 3n takes any further token for a sound. List "
+                "spare tokens that it has instead, as <unused0>."
+            )
         # A word is found in any case if the tokenizer lowers it. A marker such as <tool> is found only as it is typed.
         tokenizer.add_tokens([library().AddedToken(token, normalized=token.isalnum()) for token in pieces])
         self.ids: dict[str, int] = {token: tokenizer.convert_tokens_to_ids(token) for token in tokens}

@@ -12,6 +12,7 @@ from torch.nn import functional
 from stagewise.common.extras import library
 from stagewise.config.instantiate import takes
 from stagewise.config.schema import ModelSpec, Node, Spec
+from stagewise.config.typed import show
 from stagewise.data.flat import IGNORED, LABELS
 from stagewise.errors import StagewiseError, suggest
 from stagewise.huggingface.adapter_vocabulary import adapters_vocabulary
@@ -70,6 +71,8 @@ class PretrainedSource:
         self.task: str = self._choose_task(spec.task, has_labels=takes(data, data_key, "target"))
         if self.task == "causal_lm":
             refuse_unless_causal(self.config, self.key, run.adapter if run else None)
+        if spec.config:
+            self._check_changed_settings(spec.config)
         # The weights come last, so that whatever the config rules out is refused before the download.
         if not only_plans:
             entry_bytes = None if self.quantization else getattr(self.config.dtype, "itemsize", 4)
@@ -84,6 +87,18 @@ class PretrainedSource:
             raise StagewiseError(f"model.new_tokens is set, but {self.key} ({self.task}) reads no tokens. Drop it.")
         self.new_tokens = NewTokens(spec.new_tokens, self._tokenizer, self.config) if spec.new_tokens else None
         self.token_range = TokenRange(self, spec.new_tokens) if reads_tokens else None
+
+    def _check_changed_settings(self, changes: Mapping[str, Any]) -> None:
+        try:
+            sketch_of(self.task, self.config.to_json_string(use_diff=False))
+        except StagewiseError:
+            raise
+        except Exception as error:
+            cause = f"it does not know or lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(". ")
+            raise StagewiseError(
+                f"model.config={show(changes)}: transformers cannot build {self.key} so: {' '.join(cause.split())}. "
+                "Correct those settings, or drop them."
+            ) from None
 
     @functools.cached_property
     def companions(self) -> list[str]:
