@@ -99,3 +99,12 @@ def test_a_long_sequence_does_not_change_those_beside_it(kind):
     tokens = pad_sequence(sequences, batch_first=True)
     logits = padded(input_ids=tokens, attention_mask=(tokens > 0).long()).logits
     torch.testing.assert_close(logits[tokens > 0], expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_padding_on_the_left_gives_transformers_logits(kind):
+    theirs, padded, _ = models(kind)
+    tokens = torch.tensor([[0, 0, 1, 2, 3]])
+    theirs(tokens[:, -1:])  # so that dynamic rope forgets earlier calls
+    ours, expected = (model(input_ids=tokens, attention_mask=(tokens > 0).long()).logits for model in (padded, theirs))
+    torch.testing.assert_close(ours[:, 2:], expected[:, 2:], atol=2e-4, rtol=0)

@@ -65,7 +65,7 @@ def _rotary_forward(
     if spans is not None:
         return _one_by_one(rotations, position_ids.split(spans[:, 0].tolist(), -1), axis=-2)
     if isinstance(mask, Tensor) and mask.dim() == position_ids.dim() == 2:  # padding must not count as length
-        last = (mask.sum(1, keepdim=True) - 1).clamp(min=0)
+        last = (position_ids * mask[:, -position_ids.shape[1] :].bool()).amax(1, keepdim=True)
         return _one_by_one(rotations, position_ids.minimum(last).split(1), axis=0)
     return _one_by_one(rotations, (position_ids,), axis=0)
 
