@@ -75,7 +75,7 @@ def test_what_may_depend_on_anything_is_never_remembered(find, model, changes, s
 
 
 def test_a_change_of_any_code_is_noticed(find, model, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(packages := tmp_path / "site-packages")
+    monkeypatch.syspath_prepend(packages := tmp_path / "on-the-path")
     library, copy = write(packages / "a_library.py", "SCALE = 1"), kept_code.keep(write(tmp_path / "mine.py", "a = 1"))
     importlib.invalidate_caches()
     monkeypatch.setitem(sys.modules, "a_library", importlib.import_module("a_library"))

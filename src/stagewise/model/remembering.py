@@ -114,8 +114,7 @@ def _users_files() -> dict[str, str]:
 
 def _installation() -> object:
     """Return what else the libraries go by: which packages there are, their variables, and whether there is a GPU."""
-    folders = [Path(folder) for folder in sys.path if folder.endswith("-packages")]
-    packages = sorted(str(entry) for folder in folders for entry in folder.glob("*-info"))
+    packages = sorted({str(entry) for folder in sys.path for entry in Path(folder).glob("*.*-info")})
     homes = [getattr(sys.modules.get(name), "__file__", None) for name in ("stagewise", "torch", "transformers")]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     return sys.version, packages, homes, variables, torch.cuda.is_available()
