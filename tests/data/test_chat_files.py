@@ -174,6 +174,17 @@ def test_each_document_ends_and_the_window_suits_the_model(tmp_path):
         assert text(write(tmp_path / "a.txt", "x" * size), processor=model).facts["length"] == length
 
 
+def test_a_long_document_has_the_tokens_of_its_whole_text(tmp_path, monkeypatch):
+    from tokenizers import normalizers
+
+    monkeypatch.setattr("stagewise.data.text._PIECE_CHARACTERS", 16)
+    words = letters.tokenizer(merges=[("\n", "\n"), (" ", "b")])
+    words.backend_tokenizer.normalizer = normalizers.Prepend(" ")  # as Llama 2's
+    content = "a b c\n\n" * 20 + "abc\n" * 20
+    dataset = text(write(tmp_path / "a.txt", content), length=1, val_fraction=0, processor=letters.processor_of(words))
+    assert everything(dataset)[0]["input_ids"].flatten().tolist() == words.encode(content)
+
+
 def test_a_folder_of_text_has_splits_only_where_its_names_leave_no_doubt(tmp_path):
     def trained_on(*names):
         folder = tmp_path / names[0]

@@ -50,6 +50,16 @@ def test_columns_weights_and_the_template_carry_over(tmp_path, transformers_impo
     assert saved.decode(next(datasets_of(f"from_run={run}", *typed).main.dataset.all()).tokens).startswith("w21")
 
 
+@pytest.mark.long
+def test_a_run_on_made_up_chats_goes_on_with_a_file(tmp_path, transformers_imported):
+    job = ["model=huggingface", f"model.name={save_chat_model(tmp_path / 'model')}", "adapter=lora", "data=lab_chats"]
+    job += ["data.val=null", "data.batch_size=2", "trainer.steps=1", "partition=single"]
+    stagewise.train(stagewise.compose(job), run := tmp_path / "run")
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "w1", "completion": "w2"}])
+    assert datasets_of(f"from_run={run}").main.source.path == "data=lab_chats"
+    assert datasets_of(f"from_run={run}", f"data.path={file}", "data.val_fraction=0").main.source.path == str(file)
+
+
 def test_with_nothing_held_out_there_is_no_validation(tmp_path):
     table = write(tmp_path / "a.csv", "x,y\n" + "".join(f"{n},{n % 2}\n" for n in range(20)))
     for option in (["data=csv", "data.target=y"], ["data=text", "data.length=4"]):

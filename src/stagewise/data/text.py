@@ -3,8 +3,9 @@
 import contextlib
 import fnmatch
 import functools
-from collections.abc import Iterator, Mapping
-from itertools import islice
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from stagewise.errors import StagewiseError, counted
 from stagewise.storage.cache import cached, digest_of_files, uncached
 
 _PIECE_CHARACTERS = 1 << 16
+_TO_LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
 _KEYS_OF_CHATS = ("messages", "conversations", "conversation", "instruction", "prompt", "chosen", "text")
 _ADVICE = "In a folder, choose the files with data.pattern='*.txt'; for Parquet, use data=chat."
 
@@ -50,7 +52,7 @@ def text(
     joins = "end_tokens" not in learned and holdout.was_trained_on(files, learned)
     template = None if joins else getattr(processor, "template", None)
     start, end = (template.start_token, template.end_token) if template else (None, None)
-    tokens = _tokens(files, encoding, processor, start, end)
+    tokens = _tokens(files, encoding, processor, start, end, is_seamless=bool(template))
     if length is None:
         length = fitting_length(len(tokens), processor, None if split == "train" else learned.get("length"))
     windows = TokenWindows(length, processor)
@@ -96,7 +98,12 @@ def _splits(path: Path, pattern: str) -> Splits:
 
 
 def _tokens(
-    files: list[Path], encoding: str | None, processor: Processor | None, start: int | None, end: int | None
+    files: list[Path],
+    encoding: str | None,
+    processor: Processor | None,
+    start: int | None,
+    end: int | None,
+    is_seamless: bool,
 ) -> Array:
     def write(folder: Path) -> None:
         with (folder / "tokens").open("wb") as stream:
@@ -105,7 +112,8 @@ def _tokens(
                 if processor is None:
                     stream.writelines(piece.encode() for piece in pieces)
                     continue
-                for tokens in _document(map(processor.tokenize, pieces), start, end):
+                parts = _seamless(processor.tokenize, pieces) if is_seamless else map(processor.tokenize, pieces)
+                for tokens in _document(parts, start, end):
                     stream.write(np.array(tokens, np.int32).tobytes())
 
     def read(folder: Path) -> Array:
@@ -114,7 +122,19 @@ def _tokens(
     # A processor of the user's own may not say when it has changed.
     if not (identity := getattr(processor, "identity", None) if processor else "bytes"):
         return uncached(write, read)
-    return cached(("text", digest_of_files(files), encoding, identity, start, end), write, read)
+    return cached(("text", digest_of_files(files), encoding, identity, start, end, is_seamless), write, read)
+
+
+def _seamless(tokenize: Callable[[str], list[int]], pieces: Iterator[str]) -> Iterator[list[int]]:
+    """Yield the tokens that the pieces have as one text. A token may span line ends, so they are cut after a word."""
+    before, rest = "", next(pieces, "")
+    for following in chain(pieces, [""]):
+        cut = found.end() if following and (found := _TO_LAST_WORD_END.match(rest)) else len(rest)
+        piece, rest = rest[:cut], rest[cut:] + following
+        # Some tokenizers start a text with a space, so a piece follows the letter before it.
+        known, joined = tokenize(before) if before else [], tokenize(before + piece)
+        yield joined[len(known) :] if joined[: len(known)] == known else tokenize(piece)
+        before = piece[-1:]
 
 
 def _document(pieces: Iterator[list[int]], start: int | None, end: int | None) -> Iterator[list[int]]:
