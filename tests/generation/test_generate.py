@@ -11,6 +11,7 @@ from stagewise import StagewiseError
 from support.chats import conversations, generated, greedy, lora_overrides, open_model, save_chat_model, write_jsonl
 from support.generating_objective import PROMPTS as TOKEN_PROMPTS
 from support.needs import downloaded, long
+from support.runs import read_json
 
 pytestmark = pytest.mark.usefixtures("transformers_imported")
 PROMPTS = [chat[0]["content"] for chat in conversations(7)]
@@ -128,6 +129,17 @@ def test_an_objective_generates_with_the_weights_of_the_moment(tmp_path):
         expected = [model.generate(torch.tensor([own]), max_new_tokens=6)[0, len(own) :] for own in TOKEN_PROMPTS]
         assert answers == [tokens.tolist() for tokens in expected]
     assert first != last
+
+
+@pytest.mark.long
+def test_no_more_answers_are_under_way_than_asked_for_and_a_signal_drops_their_step(tmp_path):
+    file = write_jsonl(tmp_path / "chats.jsonl", ({"messages": chat} for chat in conversations()))
+    job = lora_overrides(save_chat_model(tmp_path / "model"), file)
+    objective = ["+objective._target_=support.generating_objective.Signalled", f"+objective.file={tmp_path}/most"]
+    stagewise.train(stagewise.compose([*job, *objective]), tmp_path / "run")
+    summary = read_json(tmp_path / "run", "summary.json")
+    assert (summary["status"], summary["steps"], (tmp_path / "most").read_text()) == ("interrupted", 1, "3")
+    assert (tmp_path / "run" / "checkpoints" / "step-00000001").exists()
 
 
 @pytest.mark.long

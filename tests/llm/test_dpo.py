@@ -48,7 +48,8 @@ def test_three_stages_match_trl(dpo, tmp_path, capsys):
     stagewise.train(config, tmp_path / "run")
     assert "Shared prefixes are computed once" in capsys.readouterr().out
     assert_like_trl(tmp_path / "run", config, tmp_path)
-    scores = metrics(tmp_path / "run")[-1]
+    first, *_, scores = metrics(tmp_path / "run")
+    assert first["samples"] == 4
     assert scores["val_loss"] < math.log(2) and scores["val_margin"] > 0 and scores["val_perplexity"] > 1
     assert scores["val_accuracy"] in (0.75, 0.875, 1)
     again = stagewise.compose([f"from_run={tmp_path}/run", "objective=dpo", "action=evaluate", "partition=single"])

@@ -1,10 +1,12 @@
 """Packs labelled sequences into micro-batches in which a shared prefix is computed once.
 
-The inputs are those of packing.py. Each micro-batch has one item in the target:
+The inputs are those of packing.py. To the pipeline, each micro-batch is one sample, and its target is a dict:
 
-labels      what is to be predicted at each scored place; a place that has several labels is scored for each
-rows        for each labelled token of the sequences, its entry in `labels`
-sequences   and the number of its sequence
+labels      for each of the input's `scored` places, the token to predict; a place is there once for each distinct label
+rows        for each labelled token of the original sequences, its index in `labels`; shared tokens have the same one
+sequences   for each of those tokens, the number of its sequence in the batch
+
+The *trunk* is the prefixes that several micro-batches need. It comes first, in the held micro-batches.
 """
 
 from collections.abc import Sequence
@@ -42,11 +44,12 @@ class Packer:
     count: int
     replicas: int
     limit: int
-    tapers: bool = False  # as in `divide`
+    tapers: bool = False  # the first and last micro-batches may be shorter, since the other stages wait for those
 
     @classmethod
     def of_run(cls, spec: Spec, model: ResolvedModel, replicas: int) -> "Packer":
-        """Taper only where a count was not asked for, and on a CPU, where a micro-batch has little fixed cost."""
+        """Return the packer for a run's settings."""
+        # Taper only where a count was not asked for, and on a CPU, where a micro-batch has little fixed cost.
         is_piped = spec.partition.replica_size > 1 and replicas == 1 and not torch.accelerator.is_available()
         tapers = is_piped and may_choose_for_speed(spec) and not model.draws_random
         return cls(spec.trainer.microbatches, replicas, model.sharing_limit, tapers)

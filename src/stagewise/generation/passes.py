@@ -27,7 +27,8 @@ _LARGE = 1 << 16  # entries of a weight; a model with none that large would not 
 class GenerationPasses:
     """Carries out GENERATE commands.
 
-    Their instructions have the place of an uncached text's last token, and each answer's slot and new sampler, if any.
+    Their instructions are a pair. The first is the place of the last token, for a model with no cache. The second lists
+    each answer's slot, with the arguments of its `Sampler` if it is new.
     """
 
     def __init__(self, pipeline: Pipeline, builder: Any, leave_training: Callable[[], None]) -> None:
@@ -52,14 +53,15 @@ class GenerationPasses:
         def finish() -> None:
             with self._generating():
                 for output in take_outputs():
-                    place, samplers = command.instructions
-                    tokens = self._choose(self._logits(output, place), samplers)
+                    place, slots = command.instructions
+                    tokens = self._choose(self._logits(output, place), slots)
                     self.pipeline.exchange.send(0, f"{command.label}/tokens", tokens)
 
         return finish
 
     @contextlib.contextmanager
     def _generating(self) -> Iterator[None]:
+        """Wrap a part of a pass: with the cache and the decode kernel, and with no gradients."""
         spec = self.pipeline.spec
         # Inference mode makes small operations cheaper. But training could not use a tensor that a layer keeps from it,
         # nor could the thread that copies from a device fill one.
@@ -82,7 +84,7 @@ class GenerationPasses:
 
     @functools.cached_property
     def _uses_kernel(self) -> bool:
-        """Decide at the first pass, when the weights are there."""
+        """Whether to use the decode kernel. That is decided at the first pass, when the weights are loaded."""
         trainer, shard = self.pipeline.spec.trainer, self.pipeline.shard
         is_large = any(weight.is_cpu and weight.numel() >= _LARGE for weight in shard.parameters.values())
         if not (self._head and is_large) or trainer.kernels == "default" or self._compiles:
@@ -105,9 +107,9 @@ class GenerationPasses:
             )
         return logits[:, place].float()
 
-    def _choose(self, logits: Tensor, instructions: list[tuple[int, dict[str, Any] | None]]) -> list[int]:
-        self._samplers |= {slot: Sampler(**arguments) for slot, arguments in instructions if arguments}
-        samplers = [self._samplers[slot] for slot, _ in instructions]
+    def _choose(self, logits: Tensor, slots: list[tuple[int, dict[str, Any] | None]]) -> list[int]:
+        self._samplers |= {slot: Sampler(**arguments) for slot, arguments in slots if arguments}
+        samplers = [self._samplers[slot] for slot, _ in slots]
         if all(sampler.is_greedy for sampler in samplers):  # so the logits need not leave their device
             return logits.argmax(1).tolist()
         return [sampler.choose(row) for sampler, row in zip(samplers, logits.cpu(), strict=True)]

@@ -13,11 +13,14 @@ from stagewise.planning.costs import LOGITS_AT_ONCE
 # With fewer rows, MKL on AMD sums the gradient over the whole vocabulary in one run, which is 200 times less exact.
 _FEWEST_ROWS = 4
 
-Target = Sequence[Mapping[str, Tensor]]  # one micro-batch's, so it has one item
+Target = Sequence[Mapping[str, Tensor]]  # the batch's target has an item for each micro-batch, so this has one
 
 
 class Head:
-    """The output layer and cross-entropy as one loss, of the scored places and a target of data/tree_packing.py."""
+    """The output layer and cross-entropy as one loss.
+
+    It takes the hidden states of the scored places, and a target as data/tree_packing.py describes it.
+    """
 
     def __init__(self, model: Any) -> None:
         self._layer, config = model.get_output_embeddings(), model.config.get_text_config()
@@ -35,6 +38,7 @@ class Head:
         return (torch.tanh(logits / self._cap) * self._cap if self._cap else logits).float()
 
     def pieces(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Cut both tensors into so few rows at a time that their logits stay small."""
         most = LOGITS_AT_ONCE * (1 if hidden.is_cpu else 8)
         count = -(-len(labels) // max(1, most // self._vocabulary))
         return zip(hidden.chunk(count), labels.chunk(count), strict=True) if count else iter(())
@@ -75,7 +79,7 @@ class Head:
         return -functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
 
     def _with_gradient(self, hidden: Tensor, labels: Tensor, temperature: float) -> Tensor:
-        """Compute the values and their gradients in the logits' memory, so nothing of that size is kept or redone."""
+        """For a frozen output layer, find the gradient at once, so that no logits are kept or computed again."""
         logits = self._tempered(start := hidden.detach().requires_grad_(), temperature)
         scores, places = logits.detach(), labels[:, None]
         chosen = scores.sub_(scores.amax(1, keepdim=True)).gather(1, places)

@@ -1,7 +1,8 @@
 """Runs a causal language model on sequences that lie end to end in one row, with no padding.
 
-The model keeps its own layers. Only its attention is ours, which keeps them apart and uses the KV cache,
-and its output layer is left to head.py. inspection/probe/packing.py checks that this is the same for the model at hand.
+The model keeps its own layers. Its attention is ours: it keeps the sequences apart, and uses the KV cache when
+generating. The output layer is left to head.py, so the model returns hidden states.
+inspection/probe/packing.py checks that this is the same for the model at hand.
 """
 
 import functools
@@ -14,7 +15,7 @@ from torch.nn import functional
 
 from stagewise.common.extras import library
 from stagewise.data.packing import NO_SLOT
-from stagewise.huggingface.kv_cache import Span, cache_of
+from stagewise.huggingface.kv_cache import KVCache, Span
 from stagewise.huggingface.tree_attention import attend_in_tree
 from stagewise.model.cost_counter import count_cached
 
@@ -52,7 +53,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each sequence. As in transformers, heads are on the second axis, and on the third in the result."""
-    # Short sequences would not show that one of these is ignored: an index of the best keys then lists them all.
+    # Refuse any further tensor. The probe could miss that it is ignored, as with a choice of keys in a short sequence.
     others |= {"attention_mask": attention_mask, "position_ids": None}
     if unknown := [name for name, given in others.items() if isinstance(given, Tensor)]:
         raise NotImplementedError(f"the packed attention takes no {unknown[0]}")
@@ -63,7 +64,7 @@ def attend(
     spans, window = _on_host(packed_spans), sliding_window
     attention = functools.partial(_attention, dropout=dropout, scale=scaling, softcap=softcap)
     if spans[0].slot != NO_SLOT:
-        return cache_of(module).attend(query, key, value, spans, window, attention), None
+        return KVCache.current().layers[module].attend(query, key, value, spans, window, attention), None
     return attend_in_tree(module, (query, key, value), spans, window, attention, packed_spans), None
 
 

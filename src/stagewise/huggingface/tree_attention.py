@@ -20,10 +20,13 @@ def attend_in_tree(
     spans: Sequence[Span],
     window: int | None,
     attention: Attention,
-    owner: Tensor,
+    packed_spans: Tensor,
 ) -> Tensor:
-    """Attend with the queries, keys and values in `parts`. The masks are kept on `owner`, for the other layers."""
-    masks = vars(owner).setdefault("masks", {})
+    """Attend with the queries, keys and values in `parts`, and return the result with the heads on the third axis.
+
+    A span's prefix is in an earlier span of this micro-batch, or else in a held one, which has left it in `Carried`.
+    """
+    masks = vars(packed_spans).setdefault("masks", {})  # all layers get this tensor, so they share the masks
     lengths = [span.length for span in spans]
     pieces = zip(*(part.split(lengths, 2) if len(spans) > 1 else [part] for part in parts), strict=True)
     seen: dict[int, list[Tensor]] = {}  # by span, the keys and values from position 0 to its end
@@ -47,7 +50,7 @@ def attend_in_tree(
 
 
 def _mask(span: Span, window: int | None, query: Tensor) -> Tensor:
-    """Return what is added to the scores. Of a mask of booleans, each layer would keep such a copy of its own."""
+    """Return what is added to the scores. From booleans, each layer would make and keep its own such tensor."""
     is_seen = query.new_ones(span.length, span.start + span.length, dtype=torch.bool).tril(span.start)
     is_seen = is_seen.triu(span.start + 1 - window) if window else is_seen
     return query.new_zeros(is_seen.shape).masked_fill_(~is_seen, -torch.inf)

@@ -24,6 +24,7 @@ class PackedChats(Objective):
         return Loss(builder.resolved, self.spec.seed, device, builder.restore_output, self._head)
 
     def for_metrics(self, output: Any, target: Any) -> Iterator[tuple[Any, Any]]:
+        """Yield the logits and labels of the batch's labelled tokens, a few at a time."""
         for hidden, part in zip(output.split([len(part["labels"]) for part in target]), target, strict=True):
             for rows, labels in self._head.pieces(part["rows"], part["labels"][part["rows"]]):
                 yield self._head.logits(hidden[rows]), labels

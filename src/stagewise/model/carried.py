@@ -1,6 +1,7 @@
 """Lets a layer leave tensors for the later micro-batches of a batch, and hands their gradients back.
 
-Only a held micro-batch leaves any. Those come first in the forward pass, and last in the backward pass.
+That is how a shared prefix's keys and values reach the branches. Only a *held* micro-batch leaves any. Those come first
+in the forward pass, and their backward pass is held back until all others have added their gradients.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-_in_use: list["Carried"] = []
+from stagewise.common.ambient import Ambient
 
 
 class Left:
-    """What one pass has left. Later passes read copies, in which their gradients add up."""
+    """The tensors that one forward pass has left. Later passes read detached copies, in which gradients add up."""
 
     def __init__(self) -> None:
         self._pairs: list[tuple[GradientEdge, torch.dtype, Tensor]] = []
@@ -27,25 +28,16 @@ class Left:
         return leaf
 
     def roots(self) -> list[tuple[GradientEdge, Tensor]]:
-        """Return what the pass's backward pass starts from, besides its output."""
+        """Return each tensor's place in the graph with its summed gradient, from which the backward pass starts too."""
         return [(edge, leaf.grad.to(dtype)) for edge, dtype, leaf in self._pairs if leaf.grad is not None]
 
 
-class Carried:
+class Carried(Ambient):
     """All that the micro-batches of one batch have left on one worker."""
 
     def __init__(self) -> None:
         self.tensors: dict[Hashable, list[Tensor]] = {}
         self.left: Left | None = None
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Let the layers find this, since a model's own code would not pass it down."""
-        _in_use.append(self)
-        try:
-            yield
-        finally:
-            _in_use.pop()
 
     @contextlib.contextmanager
     def collecting(self, is_held: bool) -> Iterator[Left]:
@@ -60,10 +52,10 @@ class Carried:
 
 def leave(key: Hashable, tensors: Sequence[Tensor]) -> None:
     """Keep the tensors for later micro-batches, if the present one is held."""
-    if _in_use and (left := _in_use[-1].left):
-        _in_use[-1].tensors[key] = list(map(left.copy, tensors))
+    if Carried.is_in_use() and (left := Carried.current().left):
+        Carried.current().tensors[key] = list(map(left.copy, tensors))
 
 
 def take(key: Hashable) -> list[Tensor]:
     """Return what an earlier micro-batch has left under this key, in 32 bits or more if it has a gradient."""
-    return _in_use[-1].tensors[key]
+    return Carried.current().tensors[key]

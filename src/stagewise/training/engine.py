@@ -132,6 +132,7 @@ class Engine:
                 handlers[command.kind](command)
 
     def _watching_streams(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which all workers drop a step if one cannot read its streamed weights."""
         return dropping_unread_step(self.exchange.link) if self._may_drop_steps else contextlib.nullcontext()
 
     def begin(self, datasets: Datasets, step: int) -> None:
@@ -154,6 +155,7 @@ class Engine:
             return self._train(self.commands.issue(command, microbatches)) | dict(self.objective.figures)
 
     def _train(self, command: Command) -> dict[str, float]:
+        """Carry out a TRAIN command on this worker: all passes of the batch, and then the update."""
         assert self.update
         pipeline = self.pipeline
         self.update.train(True)
@@ -163,8 +165,9 @@ class Engine:
         if self._may_drop_steps:  # so no worker updates its weights unless all could read theirs
             self.exchange.total(f"{command.label}/read", range(self.plan.workers), None)
         self.learning.check_step(command, terms["loss"])
-        for parameter in () if command.sizes else self.shard.trainable.values():
-            parameter.grad = torch.zeros_like(parameter)  # the objective found nothing to learn, but momentum goes on
+        if not command.sizes:  # the objective found nothing to learn, but momentum goes on
+            for parameter in self.shard.trainable.values():
+                parameter.grad = torch.zeros_like(parameter)
         check = functools.partial(pipeline.check_gradients, command.step, terms["loss"], suspects)
         metrics = terms | self.update.apply(command.label, command.step, check)
         if self._guard:
@@ -206,6 +209,7 @@ class Engine:
                 self.exchange.send(0, f"{command.label}/result", summaries)
 
     def _leave_training(self) -> None:
+        """Switch to the weights that are evaluated, which differ with `trainer.ema` or a schedule-free optimizer."""
         if self.update:
             self.update.train(False)
 

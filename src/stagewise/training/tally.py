@@ -5,10 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from stagewise.data.chats.store import Chats
 from stagewise.data.flat import IGNORED
 from stagewise.data.loader import Batch, Loader
-from stagewise.data.samples import Samples
 from stagewise.training.context import ActionContext
+
+
+def samples_in(batch: Batch, loader: Loader) -> int:
+    """Count as `data.batch_size` does. A pair is one sample, and so is a chat that becomes several sequences."""
+    return batch.drawn if isinstance(loader.dataset, Chats) else batch.samples
 
 
 class Tally:
@@ -21,8 +26,7 @@ class Tally:
         self._samples = self._tokens = 0
 
     def add(self, batch: Batch) -> None:
-        # One chat may become several sequences.
-        self._samples += batch.drawn if isinstance(self._loader.dataset, Samples) else batch.samples
+        self._samples += samples_in(batch, self._loader)
         if self._has_tokens and isinstance(batch.target, Tensor):
             self._tokens += int((batch.target != IGNORED).sum())
 

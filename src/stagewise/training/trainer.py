@@ -18,6 +18,7 @@ from stagewise.training.measuring import finite_only
 from stagewise.training.monitor import Monitor
 from stagewise.training.samples import Samples
 from stagewise.training.stopping import between_steps
+from stagewise.training.tally import samples_in
 
 
 class Trainer:
@@ -117,7 +118,7 @@ class Trainer:
         self._monitor.forget_evaluation()
         self._loss = metrics["loss"]
         if not math.isfinite(self._loss):
-            in_fp16 = "use trainer.precision=bf16, " * (self._settings.precision == "fp16")
+            in_fp16 = "use trainer.precision=bf16, " if self._settings.precision == "fp16" else ""
             raise StagewiseError(
                 f"the loss is {self._loss} at step {self._step}. Lower optimizer.lr, set trainer.clip_norm, {in_fp16}"
                 "or look for NaN and for batches whose targets are all ignored."
@@ -126,7 +127,8 @@ class Trainer:
         if self._step == self._context.state.step + 1 and (unchecked := self._engine.plan.behaviour.unchecked):
             self._engine.caveat(unchecked)  # only now, since a model that fails has a better message of its own
         metrics = finite_only(metrics, self._context.control)
-        record = {"step": self._step, **metrics, "samples": batch.samples, "seconds": seconds}
+        samples = samples_in(batch, self._context.datasets.main)
+        record = {"step": self._step, **metrics, "samples": samples, "seconds": seconds}
         if self._context.datasets.processor and (tokens := batch.tokens):
             record.setdefault("tokens", tokens)
         try:

@@ -129,7 +129,7 @@ def _span(ends: Array, number: int) -> range:
 
 
 class Chats(Samples):
-    """A dataset of chats, in batches padded on the right, with next-token targets. data/packing.py unpads them.
+    """A dataset of chats, in batches padded on the right, with next-token targets.
 
     A row gives one or more sequences, which follow each other in the batch: a pair its chosen one and then its rejected
     one. `files` names the files that the store was written from.
