@@ -226,6 +226,24 @@ def test_only_the_start_of_a_long_chat_is_encoded(monkeypatch):
     assert trained(rows, model, length=9) == [ASKED + "[[word ]]", "[[word word]]"] and max(sizes) < 2000
 
 
+@pytest.mark.parametrize("strips", [{}, {"lstrip": True}, {"rstrip": True}])
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_a_turn_is_encoded_once_and_as_in_the_whole_chat(strips, scheme, monkeypatch):
+    import tokenizers
+
+    words, sizes = letters.tokenizer(template(" {{ m.content }} "), merges=[(" ", "a")]), []
+    words.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(" ", scheme)
+    words.add_tokens([tokenizers.AddedToken("<|end|>", special=True, normalized=False, **strips)], special_tokens=True)
+    chats = [row(*[text * 20] * 20) for text in ("a b", "b a")]
+    expected = [words.apply_chat_template(own["messages"], return_dict=False) for own in chats]
+    encode = type(words).__call__
+    monkeypatch.setattr(
+        type(words), "__call__", lambda self, text, **more: sizes.append(len(text)) or encode(self, text, **more)
+    )
+    found = sequences(dataset_of(chats, letters.processor_of(words)))
+    assert [np.maximum(own, ~own).tolist() for own in found] == expected and sum(sizes) < 8000
+
+
 def test_a_tekken_file_is_a_tokenizer(tmp_path):
     special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
     vocabulary = [*(bytes([byte]) for byte in range(256)), b"Hi"]

@@ -51,6 +51,18 @@ class ChatEncoder:
         self.added = {token.content: number for number, token in self._all_added.items() if token.content.strip()}
         special = {token.content for token in self._all_added.values() if token.special}
         self.special = (special | set(tokenizer.all_special_tokens)) & self.added.keys()
+        self._known: tuple[str, list[int], int | None] = "", [], None  # see `_encode`
+
+    @functools.cached_property
+    def _dividers(self) -> dict[int, str]:
+        """Return the added tokens that are found in any context, so that what follows one is encoded by itself."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return {}
+        return {
+            number: token.content
+            for number, token in self._all_added.items()
+            if token.special and not (token.normalized or token.single_word or number == self._tokenizer.unk_token_id)
+        }
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -72,6 +84,15 @@ class ChatEncoder:
         return (tokens + joined[len(known) :])[: most + 1]
 
     def _encode(self, text: str) -> list[int]:
+        """Encode the text. Each turn repeats the text before, whose tokens are kept up to its last divider."""
+        start, known, divider = self._known
+        rest = self._encode_anew(text[len(start) :]) if start and text.startswith(start) else []
+        tokens = known + rest if rest[:1] == [divider] else self._encode_anew(text)
+        if last := next((n for n in reversed(range(len(tokens))) if tokens[n] in self._dividers), 0):
+            self._known = text.rpartition(self._dividers[tokens[last]])[0], tokens[:last], tokens[last]
+        return tokens
+
+    def _encode_anew(self, text: str) -> list[int]:
         if _MARK not in text:
             return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         pieces = [piece.replace(_MARK, "") for piece in self.pattern.split(text)]
