@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import stagewise
 from stagewise.common.extras import library
+from stagewise.huggingface.library import AUTO_CLASSES
 
 from support.chats import open_model, save_chat_model
+from support.families import FAMILIES
 from support.needs import long
 from support.pretrained import save_tiny
 from support.runs import compose, small_data
@@ -93,3 +95,26 @@ def test_save_pretrained_adds_the_adapter_in(tmp_path, family, overrides):
         torch.testing.assert_close(other(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
     assert saved.generation_config.eos_token_id == [2, 7]
     assert (open_model(folder)[0](TOKENS).logits - expected).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "settings"),
+    [
+        ("modernbert", "text_classification", {"task_type": "SEQ_CLS", "target_modules": "all-linear"}),
+        ("t5", "seq2seq_lm", {"task_type": "SEQ_2_SEQ_LM", "modules_to_save": ["shared"]}),
+    ],
+)
+def test_a_folder_that_adapts_a_head_or_unties_an_embedding_of_another_task(tmp_path, family, task, settings):
+    auto, peft = getattr(transformers, AUTO_CLASSES[task]), library("peft")
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[task][family])
+    auto.from_config(config).save_pretrained(tmp_path / "model")
+    tuned = peft.get_peft_model(opened(auto, tmp_path / "model"), peft.LoraConfig(**settings)).eval()
+    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path / "peft")
+    given = ["model=huggingface", f"model.name={tmp_path}/model", "adapter=lora", f"adapter.weights={tmp_path}/peft"]
+    data = small_data(train={"_target_": "support.families.samples", "task": task}, batch_size=4)
+    (built := stagewise.build_model(compose(tmp_path, *given, data=data)).eval()).save_pretrained(tmp_path / "saved")
+    inputs = {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if config.is_encoder_decoder else {})
+    for model in (built, opened(auto, tmp_path / "saved")):
+        torch.testing.assert_close(model(**inputs).logits, tuned(**inputs).logits, atol=1e-4, rtol=1e-4)

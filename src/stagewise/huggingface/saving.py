@@ -35,4 +35,7 @@ def _save_merged(model: Any, *args: Any, state_dict: Mapping[str, Tensor] | None
             plain |= {
                 owner + key: value for key, value in merged.get_base_layer().state_dict().items() if key in changed
             }
+    # transformers drops tied names that share memory, even once the one that they are tied to has other values.
+    pairs = [pair for pair in model.all_tied_weights_keys.items() if all(name in plain for name in pair)]
+    plain |= {name: plain[name].clone() for name, source in pairs if plain[name].data_ptr() != plain[source].data_ptr()}
     return type(model).save_pretrained(model, *args, state_dict=plain, **kwargs)

@@ -81,11 +81,11 @@ def _of_pretrained(model: ResolvedModel) -> Sketch:
     modules: dict[str, Any] = dict(sketch.named_modules())
     # A new parameter that lies directly in the body, as wav2vec2's mask, does not make the body a head.
     owners = [name.rpartition(".")[0] for name in files.new]
-    heads = [name for name in owners if not isinstance(modules[name], library().PreTrainedModel)]
-    heads += head_modules(sketch) if model.module["task"].endswith("_classification") else []
+    new = [name for name in owners if not isinstance(modules[name], library().PreTrainedModel)]
+    heads = [*new, *(head_modules(sketch) if model.module["task"].endswith("_classification") else ())]
     output = [name for name, module in modules.items() if module is sketch.get_output_embeddings()]
     left_out = {*output, *beside_the_text(sketch), *_with_a_shared_weight(modules), *misread_by_peft(sketch)}
-    return Sketch(modules, left_out, heads, files.grown, files.new_token_ids)
+    return Sketch(modules, left_out, heads, files.grown, files.new_token_ids, new)
 
 
 def _with_a_shared_weight(modules: Mapping[str, Any]) -> list[str]:

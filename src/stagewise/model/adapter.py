@@ -32,6 +32,7 @@ class Sketch(NamedTuple):
     heads: Collection[str] = ()  # modules that are trained whole
     grown: Collection[str] = ()  # tensors whose vocabulary is not the published one
     new_tokens: Sequence[int] = ()
+    new: Collection[str] = ()  # modules with a parameter that no file holds
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -65,7 +66,9 @@ def adapter_of_folder(
     targets = [name for name in modules if name in owners - {weight.rpartition(".")[0] for weight in weights}]
 
     saved = [name for name in modules if _ends_with(name, config["modules_to_save"])]
-    saved = _outermost([*sketch.heads, *(owner for owner in whole.values() if is_within(owner, saved))])
+    # The folder may adapt a pretrained part of the head instead, as ModernBERT's.
+    heads = [head for head in sketch.heads if head in sketch.new or not any(is_within(name, [head]) for name in owners)]
+    saved = _outermost([*heads, *(owner for owner in whole.values() if is_within(owner, saved))])
     ours = stored_adapter(json.loads((folder.path / DESCRIPTION).read_bytes())) if folder.is_ours else None
     # PEFT trains a copy of each saved module, which shares no weight with another unless it is told to.
     stays_tied = config.get("ensure_weight_tying") or (ours and not ours.untied)
