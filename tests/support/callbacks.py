@@ -1,6 +1,8 @@
 """Callbacks as users would write them."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import stagewise
@@ -40,6 +42,13 @@ class Faulty:
 
     def on_step(self, run, record):
         record["mood"] = "fine" if self.how == "text" else 1 / 0
+
+
+class DyingOnce:
+    def on_step(self, run, record):
+        if run.step == 3 and not (mark := run.directory / "died").exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Deleting:

@@ -18,7 +18,7 @@ from stagewise.config.spec import make_spec
 from stagewise.messages.wire import unpack
 from stagewise.net.channel import ChannelClosed
 from stagewise.net.keys import create_key_file, read_key_file
-from stagewise.net.secure import SecureListener
+from stagewise.net.secure import SecureListener, dial
 from stagewise.net.session import CHUNK, CHUNK_BYTES, HEADER, WINDOW_CHUNKS, Session
 from stagewise.net.tls import Credentials
 from stagewise.net.unix import PrivateListener, dial_privately
@@ -81,6 +81,16 @@ def test_too_few_ports_are_explained():
         port = first.open(["127.0.0.1"], [0])
         with pytest.raises(StagewiseError, match=rf"cannot listen on port {port}.*backend\.ports"):
             second.open(["127.0.0.1"], [port])
+
+
+@pytest.mark.long
+def test_a_port_that_keeps_refusing_is_a_death_and_no_silence():
+    listener = SecureListener(credentials := Credentials(b"key"), "worker-1", print)
+    channel = dial("127.0.0.1", listener.open(["127.0.0.1"], [0]), credentials, "worker-1", heartbeat=60, knocks=True)
+    listener.close()
+    with pytest.raises(ChannelClosed, match="its connection closed") as closed:
+        channel.receive()
+    assert not closed.value.silent
 
 
 def test_a_port_that_grpc_cannot_bind_is_given_up():

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from urllib.parse import unquote
 
 from stagewise.common.threads import in_a_thread
 from stagewise.errors import StagewiseError
@@ -31,6 +32,8 @@ CONTROL = "control"
 _METHOD = "/stagewise.v1.Link/Stream"
 _FIRST_ANSWER_SECONDS = 15.0
 _BIND_TRIES = 20
+# Together, these take longer than a live dialer needs to connect again.
+_KNOCKS, _KNOCK_SECONDS = 24, 0.25
 _OPTIONS = [
     ("grpc.max_receive_message_length", CHUNK_BYTES + HEADER.size),
     ("grpc.so_reuseport", 0),
@@ -52,8 +55,15 @@ class SecureListener:
     """A gRPC server that accepts channels from holders of the key, or relays them to a worker behind it."""
 
     def __init__(
-        self, credentials: Credentials, name: str, accept: Callable[[Channel], None], patience: float | None = None
+        self,
+        credentials: Credentials,
+        name: str,
+        accept: Callable[[Channel], None],
+        patience: float | None = None,
+        knocks: bool = False,
     ) -> None:
+        """With `knocks`, a dead peer is told from a cut link, as `_has_died` describes."""
+        self._knocks = knocks
         self.relays: dict[str, tcp.Endpoint] = {}  # by name, where to pass streams on to
         self._credentials, self._name, self._accept, self._patience = credentials, name, accept, patience
         self._sessions: dict[str, Session] = {}
@@ -103,8 +113,14 @@ class SecureListener:
             context.abort(grpc.StatusCode.NOT_FOUND, "no such session")
             return
         outgoing = session.new_connection()
-        in_a_thread(_feed, frames, session)
+        in_a_thread(self._listen_to, frames, session, context.peer())
         yield from outgoing
+
+    def _listen_to(self, frames: Iterator[bytes], session: Session, peer: str) -> None:
+        _feed(frames, session)
+        address, _, port = unquote(peer).partition(":")[2].rpartition(":")
+        if self._knocks and _has_died(session, address.strip("[]"), int(port)):
+            session.end(ChannelClosed())
 
     def _session(self, labels: dict[str, str]) -> Session | None:
         identity = labels.get("session", "")
@@ -137,6 +153,31 @@ def _feed(frames: Iterable[bytes], session: Session) -> None:
             session.accept(frame)
 
 
+def _has_died(session: Session, address: str, port: int) -> bool:
+    """Tell whether the host of a peer whose stream has ended keeps refusing this port, while the peer is not heard.
+
+    The link then works in both directions, so a live peer would be back. A router or a tunnel might refuse in the
+    host's place, so this holds only on a network that the hosts share.
+    """
+    heard = session.frames_heard
+    for _ in range(_KNOCKS):
+        if session.ended or _knock(address, port, _KNOCK_SECONDS) != diagnosis.REFUSED:
+            return False
+        time.sleep(_KNOCK_SECONDS)
+        if session.frames_heard != heard:
+            return False
+    return True
+
+
+def _knock(address: str, port: int, seconds: float) -> str | None:
+    """Return why the port does not answer, or None if it does."""
+    try:
+        tcp.connect(address, port, seconds).close()
+    except DialError as error:
+        return error.cause
+    return None
+
+
 @contextlib.contextmanager
 def _open_stream(
     address: str, port: int, credentials: Credentials, frames: Iterator[bytes], labels: dict[str, str]
@@ -149,15 +190,22 @@ def _open_stream(
 
 
 def dial(
-    address: str, port: int, credentials: Credentials, name: str, heartbeat: float, busy_peer: bool = False
+    address: str,
+    port: int,
+    credentials: Credentials,
+    name: str,
+    heartbeat: float,
+    busy_peer: bool = False,
+    knocks: bool = False,
 ) -> Channel:
     """Open a session that reconnects by itself until it has heard nothing for `heartbeat` seconds.
 
     A `busy_peer` is a worker, which a long computation can silence. It is lost only if its port is gone too.
+    With `knocks`, a dead peer is told from a cut link, as `_has_died` describes.
     """
     tcp.connect(address, port).close()
     dialer = _Dialer(address, port, credentials, name, heartbeat, busy_peer)
-    in_a_thread(dialer.run)
+    in_a_thread(dialer.run, knocks)
     while not dialer.session.frames_heard:
         if dialer.session.ended:
             raise DialError(dialer.cause or why_handshake_failed(address, port, credentials))
@@ -174,14 +222,16 @@ class _Dialer:
         self._endpoint, self._credentials, self._heartbeat = (address, port), credentials, heartbeat
         self._labels = {"to": name, "session": secrets.token_hex(16), "ping": str(ping_interval(heartbeat))}
 
-    def run(self) -> None:
+    def run(self, knocks: bool) -> None:
         session = self.session
         self._connect_once(new=True)
         while not session.ended:
             if not session.frames_heard or self.cause:
                 session.end(ChannelClosed("it no longer knows this connection"))
-            elif time.monotonic() - session.last_heard > self._heartbeat and not self._port_answers():
+            elif time.monotonic() - session.last_heard > self._heartbeat and _knock(*self._endpoint, seconds=2):
                 session.end(ChannelClosed.after_silence(self._heartbeat))
+            elif knocks and _has_died(session, *self._endpoint):
+                session.end(ChannelClosed())
             else:
                 time.sleep(0.1)
                 self._connect_once(new=False)
@@ -200,10 +250,3 @@ class _Dialer:
             call.cancel()
             reader.join()
             self.cause = _CAUSES.get(call.code())
-
-    def _port_answers(self) -> bool:
-        try:
-            tcp.connect(*self._endpoint, seconds=2).close()
-        except DialError:
-            return False
-        return True

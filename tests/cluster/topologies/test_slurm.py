@@ -178,13 +178,11 @@ def test_ctrl_c_cancels_the_job_which_saves_and_is_not_requeued(login, cluster, 
 
 @pytest.mark.long
 def test_a_task_that_dies_is_started_again(login, cluster, tmp_path, reference):
-    job, run, _ = held_job(
-        login, tmp_path, "trainer.checkpoint_every=3", "timeouts.heartbeat=6", "timeouts.shutdown=10"
-    )
+    job, run, _ = held_job(login, tmp_path, "trainer.checkpoint_every=3")
     tasks = [each for each in cluster.processes("slurm_task") if each.environ().get("SLURM_STEP_ID")]
     next(task for task in tasks if task.environ()["SLURM_PROCID"] == "1").kill()
     release_after("Restarting", run, tmp_path)
-    job.finish()
+    assert "was lost: its connection closed" in job.finish().out  # so it did not wait for timeouts.heartbeat
     assert read_json(run, "summary.json")["restarts"] == 1
     assert_same_run(run, reference())
 

@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+import stagewise
+
+from support.chats import assert_like_peft, conversations, lora_overrides, save_chat_model, train_with_peft, write_jsonl
 from support.hosts import raised
 from support.needs import long
 from support.oracle import assert_same_run
@@ -146,6 +149,21 @@ def test_a_model_that_no_longer_fits_stops_with_a_command_that_works(lab, tmp_pa
     lab.type(f"{printed_command(run)} hydra.run.dir=run").finish()
     assert set(places(lab.run_dir)) == {"n1", "root@lab3"} and len(places(lab.run_dir)) == 3
     assert_same_run(lab.run_dir, reference())
+
+
+@pytest.mark.long
+def test_a_host_streams_its_own_copy_of_the_weights_also_after_a_restart(lab, tmp_path):
+    lab.serve("n2")
+    model = save_chat_model(tmp_path / "model", num_hidden_layers=4)
+    chats = write_jsonl(tmp_path / "chats.jsonl", ({"messages": chat} for chat in conversations()))
+    job = [*lora_overrides(model, chats), "optimizer=sgd", "optimizer.lr=0.02"]
+    streamed = ["model.offload=always", "trainer.checkpoint_every=1", "hydra.run.dir=run"]
+    dying = "+callbacks.dying._target_=support.callbacks.DyingOnce"
+    lab.command(*TRAIN, *job, *streamed, dying, "topology=ssh", "topology.hosts=[n2]").finish()
+    summary = read_json(lab.run_dir, "summary.json")
+    assert summary["restarts"] == 1 and all(worker["bytes_streamed"] for worker in summary["workers"])
+    assert list(lab.home("n2").glob(".cache/stagewise/streamed-1/*.bin"))
+    assert_like_peft(lab.run_dir, train_with_peft(stagewise.compose(job), conversations()))
 
 
 @pytest.mark.long

@@ -54,7 +54,9 @@ class Master(Topology):
             from stagewise.net.tls import Credentials
 
             key = self._rendezvous.keys.make(self._events.note)
-            self._listener = secure.SecureListener(Credentials(key), secure.CONTROL, accept, spec.timeouts.heartbeat)
+            self._listener = secure.SecureListener(
+                Credentials(key), secure.CONTROL, accept, spec.timeouts.heartbeat, knocks=True
+            )
         else:
             self._listener = tcp.Listener(accept, spec.timeouts.heartbeat)
         pool.greet_strangers_with(functools.partial(self._greet, pool))

@@ -223,7 +223,7 @@ class _Member:
         keys = self._rendezvous.keys
         for key in [self._key] if self._lost else keys.find():
             try:
-                channel = secure.dial(*endpoint, Credentials(key), secure.CONTROL, spec.timeouts.heartbeat)
+                channel = secure.dial(*endpoint, Credentials(key), secure.CONTROL, spec.timeouts.heartbeat, knocks=True)
             except DialError as error:
                 if error.cause != diagnosis.WRONG_KEY:
                     raise

@@ -1,7 +1,6 @@
 """How long this worker takes to upcast or dequantize frozen weights, which each pass through a layer does anew."""
 
 import contextlib
-import statistics
 
 import torch
 
@@ -46,9 +45,9 @@ def _held_as(values: torch.Tensor, form: str, device: torch.device, stored: torc
 
 
 def _seconds(matrix: Matrix, dtype: torch.dtype) -> float:
-    """Return the mean time of a forward and a backward product."""
+    """Return the time of a product, forward or backward, in the round that other programs disturbed least."""
     rows, stopwatch = torch.rand(_ROWS, matrix.shape[1]).to(matrix.device, dtype), Stopwatch([matrix.device])
     for _ in range(_ROUNDS):
         stopwatch.enter(FORWARD)
         matrix.times(matrix.project(rows))
-    return statistics.median(end - start for _, start, end in stopwatch.stop()) / 2
+    return min(end - start for _, start, end in stopwatch.stop()) / 2
