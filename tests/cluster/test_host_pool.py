@@ -1,5 +1,7 @@
 """What the host pool makes of the messages and troubles of its hosts."""
 
+import threading
+
 import pytest
 
 import stagewise
@@ -35,6 +37,15 @@ def test_it_knows_who_is_missing_and_who_shares_a_machine(pool):
     ScriptedHost(pool, (2,), "n1")
     ScriptedHost(pool, (1,), "n2")
     assert (pool.missing(), pool.neighbours(2), pool.neighbours(1)) == ([], [0, 2], [1])
+
+
+def test_a_signal_ends_the_wait_for_slow_work(pool, heard):
+    assert pool.wait_for(lambda: 7, "Counting") == 7
+    pool.signal("SIGINT")
+    with pytest.raises(Interrupted):
+        pool.wait_for((never := threading.Event()).wait, "Reading")
+    never.set()
+    assert heard[-1] == protocol.Phase("Reading")
 
 
 def test_answers_wait_for_their_turn_and_reports_become_events(pool, heard):

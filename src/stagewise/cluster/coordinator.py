@@ -14,7 +14,7 @@ from stagewise.cluster.machines import Machines
 from stagewise.cluster.network import LinksFailed
 from stagewise.cluster.offload import fit_to_memory
 from stagewise.cluster.planning import check_fit, choose_plan
-from stagewise.cluster.provenance import Provenance
+from stagewise.cluster.provenance import Provenance, model_digests
 from stagewise.cluster.recut import Recutter
 from stagewise.cluster.restarts import Restarts
 from stagewise.cluster.resume import ResumeSource, past_the_end, with_seed
@@ -173,11 +173,11 @@ class Coordinator:
         group.spawn()
         if is_first:
             group.show_devices()
-        if (fitted := self._fit_to_memory(group, planner, plan, tells=is_first or is_recut)) is not plan:
+        if (fitted := self._fit_to_memory(group, planner, plan, tells=is_recut or not self._has_begun)) is not plan:
             plan = fitted  # its workers may hold other layers, and so load other tensors
             attempt = self._current = Attempt(self._job, self._pool, self._events, inspection, plan, source, comparison)
             self._events.emit(WorkersPlaced(planner, plan, group.workers))
-        if is_first:
+        if not (self._has_begun or is_recut):
             check_fit(Machines(self._pool, planner, group.gpu_memory), plan, self._events)
         self._recutter.confirm(planner, plan, group.gpu_memory)
         self._begin(attempt, source, inspection, is_first)
@@ -335,7 +335,9 @@ class Coordinator:
     def _begin(self, attempt: Attempt, source: ResumeSource, inspection: protocol.Inspection, is_first: bool) -> None:
         """Record what the run is made from, take over the outputs already written, and say where it starts."""
         if not self._has_begun:
-            self._result.model = self._provenance.begin(inspection, attempt.started_from, source.checkpoint)
+            phase = "Taking checksums of the model's files"
+            digests = self._pool.wait_for(lambda: model_digests(inspection, attempt.started_from), phase)
+            self._result.model = self._provenance.begin(inspection, digests, source.checkpoint)
             self._result.data = inspection.data_info[DATASETS]
         if not self._has_begun and (note := self._going_on.begin(inspection, attempt.started_from)):
             self._events.note(note)

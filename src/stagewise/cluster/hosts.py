@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from stagewise.messages.events import Events, HostDropped
 from stagewise.net.channel import SocketChannel
 from stagewise.net.silence import Silence
 
+Result = TypeVar("Result")
 AnswerType = TypeVar("AnswerType", bound=protocol.Answer)
 # The handler for each class of message, which is called with the sender's rank and the message.
 Handlers = Mapping[type[protocol.ToCoordinator], Callable[[int, Any], None]]
@@ -29,6 +31,7 @@ Handlers = Mapping[type[protocol.ToCoordinator], Callable[[int, Any], None]]
 # A broken link is usually the symptom of a death, whose own report may come a little later.
 _CAUSE_SECONDS = 1.0
 _LOOK_SECONDS = 0.25
+_QUICK_SECONDS = 1.0
 
 
 class Interrupted(Exception):
@@ -191,6 +194,23 @@ class HostPool:
     def call_soon(self, work: Callable[[], None]) -> None:
         """Queue work from any thread. `pump` calls it, and passes on what it raises."""
         self.inbox.put((None, Call(work)))
+
+    def wait_for(self, work: Callable[[], Result], phase: str) -> Result:
+        """Do work in a thread, so that a signal or a death is noticed meanwhile. If it is slow, announce `phase`."""
+        outcome = Future[Result]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        in_a_thread(run).join(_QUICK_SECONDS)
+        if not outcome.done():
+            self._events.emit(protocol.Phase(phase))
+        while not outcome.done():
+            self.pump(_QUICK_SECONDS)
+        return outcome.result()
 
     def pause(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

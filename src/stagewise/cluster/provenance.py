@@ -51,11 +51,8 @@ class Provenance:
         is_same = all(then[name] == now.get(name) for name in ("data", "model", "seed"))
         return {TRAINED_ON: self._repeated.trained_on} if is_same else {}
 
-    def begin(
-        self, inspection: Inspection, started_from: Mapping[str, StoredTensor], checkpoint: Checkpoint | None
-    ) -> dict[str, Any]:
-        """Return the model's entry in summary.json. Refuse a repeat whose model has changed."""
-        files = {file: sha256_of([Path(file)]) for file in _files_of(inspection, started_from)}
+    def begin(self, inspection: Inspection, files: dict[str, str], checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """Return the model's entry in summary.json. Refuse a repeat if `files`, from `model_digests`, have changed."""
         for file, digest in self._repeated.files.items() if self._repeated and self._is_strict else ():
             if files.get(file, digest) != digest:
                 raise StagewiseError(
@@ -94,6 +91,11 @@ class Provenance:
         if self._job.main_objects:
             (folder / _MAIN_OBJECTS).write_bytes(self._job.main_objects)
         write_json(folder / FILE, self._recipe.to_stored())
+
+
+def model_digests(inspection: Inspection, started_from: Mapping[str, StoredTensor]) -> dict[str, str]:
+    """Return the digest of each of the model's files. For a large model in a folder, the first time takes minutes."""
+    return {file: sha256_of([Path(file)]) for file in _files_of(inspection, started_from)}
 
 
 def _files_of(inspection: Inspection, started_from: Mapping[str, StoredTensor]) -> list[str]:

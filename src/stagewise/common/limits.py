@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,11 +33,26 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """Return the bytes of memory that this host has, or fewer if a container or Slurm sets a limit."""
-    limits = [psutil.virtual_memory().total]
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])
+
+
+def available_memory() -> int:
+    """Return how much of `usable_memory` no process is using now. Cached files count as free."""
+    free = [psutil.virtual_memory().available]
+    for folder, limit in _memory_limits():
+        with contextlib.suppress(OSError):
+            used = re.search(r"^(?:anon|total_rss) (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+            free.append(limit - int(used[1]) if used else limit)
+    return min(free)
+
+
+def _memory_limits() -> list[tuple[Path, int]]:
+    limits = []
     for folder, is_unified in _cgroups("memory"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int((folder / ("memory.max" if is_unified else "memory.limit_in_bytes")).read_text()))
-    return min(limits)
+        file = folder / ("memory.max" if is_unified else "memory.limit_in_bytes")
+        with contextlib.suppress(OSError, ValueError):  # it has no limit
+            limits.append((folder, int(file.read_text())))
+    return limits
 
 
 def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:

@@ -2,7 +2,7 @@
 
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, in_bytes, listing
-from stagewise.planning.costs import ModelProfile
+from stagewise.planning.costs import ModelProfile, ValueProfile
 from stagewise.planning.plan import RANDOM_STATE, Plan, source_of, sources_of
 
 ALLOW = "add topology.allow_raw_input=true"
@@ -74,7 +74,11 @@ def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> list[str]:
         return ["Nothing leaves this machine: all stages are on worker 0."]
     traits, values, leaving = spec.action_traits, profile.values, plan.values_leaving(0)
     activations = [name for name in leaving if not name.endswith(RANDOM_STATE)]
-    shapes = [source_of(name) + (f" {values[name].shapes}" if name in values else "") for name in activations]
+    # Under the name of the layer that hands them on, which is the embedding, these would look like tokens.
+    counts = [name for name in activations if profile.is_packed and name in values and _is_only_counts(values[name])]
+    shown = [name for name in activations if name not in counts]
+    shapes = [source_of(name) + (f" {values[name].shapes}" if name in values else "") for name in shown]
+    shapes += ["the texts' positions and lengths"] * bool(counts)
     shapes += ["dropout's random state"] * (activations != list(leaving))
     inputs = [f"in '{source_of(name)}'" for name in activations if name not in values or values[name].raw]
     if plan.replicas > 1:
@@ -100,6 +104,10 @@ def disclose(spec: Spec, plan: Plan, profile: ModelProfile) -> list[str]:
         sent["from the optimizer"] = "the new weights of the other workers' layers"
     amount = "" if traits.generates or plan.replicas > 1 else f", about {in_bytes(_bytes(spec, plan, profile))} a step"
     return [f"What leaves this machine{amount}:", *(f"  {what}: {text or 'none'}" for what, text in sent.items())]
+
+
+def _is_only_counts(value: ValueProfile) -> bool:
+    return bool(value.other_bytes) and not (value.elements or value.raw)
 
 
 def _bytes(spec: Spec, plan: Plan, profile: ModelProfile) -> float:

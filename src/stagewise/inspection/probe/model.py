@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from stagewise._compat.dispatch import TorchDispatchMode, named_arguments
 from stagewise._compat.modules import has_hooks, own_attributes
+from stagewise.common.limits import available_memory
 from stagewise.common.tree import describe, tensors_in
 from stagewise.config.layers import INPUT
 from stagewise.data.layout import Layout
@@ -77,7 +77,7 @@ class ModelProbe:
 
     def _probe(self, layer: Layer, inputs: Three, found: ModelFindings, training: bool) -> LayerFindings:
         profile, counts = self._profiles[layer.name], found.trial.counts
-        if self._builder.resolved.module is None and 3 * profile.state_bytes > psutil.virtual_memory().available:
+        if self._builder.resolved.module is None and 3 * profile.state_bytes > available_memory():
             raise StagewiseError(f"layer '{layer.name}' is too large to try on worker 0")
         large = {name for name, canonical in profile.canonical.items() if profile.parameters[canonical] > LARGE}
         built = self._builder.build(layer, BuildOptions(loaded=frozenset(large)))

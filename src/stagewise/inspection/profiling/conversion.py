@@ -1,6 +1,7 @@
 """How long this worker takes to upcast or dequantize frozen weights, which each pass through a layer does anew."""
 
 import contextlib
+import time
 
 import torch
 
@@ -9,9 +10,7 @@ from stagewise.errors import StagewiseError
 from stagewise.kernels.formats import Floats, Matrix, compact
 from stagewise.kernels.quantized import EightBits, FourBits, Mxfp4
 from stagewise.model.builder import CPU
-from stagewise.pipeline.stopwatch import Stopwatch
 from stagewise.planning.costs import ModelProfile
-from stagewise.planning.schedule import FORWARD
 
 _ROWS = 48  # of the input; with few, the conversion stands out from the product
 _ROUNDS = 5
@@ -45,9 +44,11 @@ def _held_as(values: torch.Tensor, form: str, device: torch.device, stored: torc
 
 
 def _seconds(matrix: Matrix, dtype: torch.dtype) -> float:
-    """Return the time of a product, forward or backward, in the round that other programs disturbed least."""
-    rows, stopwatch = torch.rand(_ROWS, matrix.shape[1]).to(matrix.device, dtype), Stopwatch([matrix.device])
+    """Return the time of a product, forward or backward. On a CPU, that leaves out the turns of other programs."""
+    rows, rounds = torch.rand(_ROWS, matrix.shape[1]).to(matrix.device, dtype), []
+    clock = time.thread_time if rows.is_cpu else time.perf_counter
     for _ in range(_ROUNDS):
-        stopwatch.enter(FORWARD)
-        matrix.times(matrix.project(rows))
-    return min(end - start for _, start, end in stopwatch.stop()) / 2
+        began = clock()
+        matrix.times(matrix.project(rows))[0, 0].item()  # which waits for a GPU
+        rounds.append(clock() - began)
+    return min(rounds) / 2

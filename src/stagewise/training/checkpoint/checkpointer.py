@@ -6,10 +6,10 @@ import threading
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import psutil
 from safetensors.torch import save
 from torch import Tensor
 
+from stagewise.common.limits import available_memory
 from stagewise.devices.allocator import release_freed_memory
 from stagewise.errors import StagewiseError
 from stagewise.messages.control import Control
@@ -73,7 +73,7 @@ class Checkpointer:
         groups = [] if is_copy else list(self._groups(update, report.optimizer_values, unchanged))
         contents = ((name, _serialise(tensors)) for name, tensors in groups)
         size = sum(tensor.nbytes for _, tensors in groups for tensor in tensors.values())
-        if command.last or size > _SNAPSHOT_SHARE * psutil.virtual_memory().available:
+        if command.last or size > _SNAPSHOT_SHARE * available_memory():
             release_freed_memory()
             self._write(contents, report)
         else:
