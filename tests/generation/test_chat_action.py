@@ -70,6 +70,12 @@ def test_a_prompt_is_not_a_conversation(model, tmp_path):
         stagewise.train(stagewise.compose([*job(model), "generate.prompt=w1"]), tmp_path / "run")
 
 
+@pytest.mark.parametrize("overrides", [[], ["trainer.resume=run"]])
+def test_a_conversation_without_its_model_asks_for_from_run(overrides, tmp_path):
+    with pytest.raises(StagewiseError, match="Add from_run=RUN"):
+        stagewise.train(stagewise.compose(["action=chat", *overrides]), tmp_path / "run")
+
+
 @pytest.mark.long
 def test_editing_ctrl_c_and_a_restart_on_a_terminal(model, tmp_path, start):
     terminal, its_end = pty.openpty()

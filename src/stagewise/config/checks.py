@@ -212,7 +212,7 @@ def _check_action(spec: Spec) -> None:
         _check_generate(spec)
     if spec.action_traits.needs_trained_model and not is_trained:
         raise StagewiseError(
-            f"action={spec.action} needs a trained model. Add trainer.resume=RUN_DIRECTORY or model.weights=PATH."
+            f"action={spec.action} needs a trained model. Add from_run=RUN_DIRECTORY or model.weights=PATH."
         )
     if (splits := spec.action_traits.splits) and spec.main_split is None:
         split = splits[-1]
@@ -241,6 +241,11 @@ def _check_generate(spec: Spec) -> None:
         if spec.generate.prompt is not None:
             raise StagewiseError(f"action={spec.action} answers no prompt. Drop generate.prompt.")
     elif spec.action_traits.converses:
+        if not spec.model.name:
+            raise StagewiseError(
+                f"action={spec.action} is for a language model from transformers. Add from_run=RUN for a run of one, "
+                "or model=huggingface model.name=NAME. A model of your own continues a text with action=generate."
+            )
         if spec.generate.prompt is not None:
             raise StagewiseError(
                 f"action={spec.action} reads its prompts from standard input. Drop generate.prompt, or use "
