@@ -212,7 +212,8 @@ def _check_action(spec: Spec) -> None:
         _check_generate(spec)
     if spec.action_traits.needs_trained_model and not is_trained:
         raise StagewiseError(
-            f"action={spec.action} needs a trained model. Add from_run=RUN_DIRECTORY or model.weights=PATH."
+            f"action={spec.action} needs a trained model. Add from_run=RUN_DIRECTORY; or give the model, and its "
+            "weights with trainer.resume=RUN_DIRECTORY or model.weights=PATH."
         )
     if (splits := spec.action_traits.splits) and spec.main_split is None:
         split = splits[-1]
