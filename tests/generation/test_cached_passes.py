@@ -66,6 +66,15 @@ def test_any_order_of_prefills_and_decode_steps(kind, passes):
             torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
 
+def test_a_compiled_layer_attends_in_training_and_with_a_cache():
+    theirs, _, packed = models.__wrapped__("plain")
+    packed.model.layers[0].compile(backend="eager")
+    tokens, expected = torch.tensor([1, 2, 3]), alone(theirs, [1, 2, 3])[-1:]
+    with KVCache().in_use():
+        for input in (packed_input([tokens]), spanned_input(tokens, [(3, 0, 0, 0)])):
+            torch.testing.assert_close(Head(packed).logits(packed(**input)), expected, atol=2e-4, rtol=0)
+
+
 def test_a_shared_prefix_is_computed_once():
     cached = CachedTokens(models("plain")[0].config)
     prompts = [[1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5, 6, 1], [2, 1]]

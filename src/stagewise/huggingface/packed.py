@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stagewise._compat.dynamo import never_compiled
 from stagewise.common.extras import library
 from stagewise.data.packing import NO_SLOT
 from stagewise.huggingface.kv_cache import KVCache, Span
@@ -39,6 +40,7 @@ def _forward(model: Any, input_ids: Tensor, position_ids: Tensor, spans: Tensor,
     return hidden
 
 
+@never_compiled  # every pass has other spans, which are read on the host
 def attend(
     module: nn.Module,
     query: Tensor,

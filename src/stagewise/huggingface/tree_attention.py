@@ -6,14 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stagewise._compat.dynamo import never_compiled
 from stagewise.huggingface.kv_cache import Span
 from stagewise.model.carried import leave, take
 
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # it is causal where there is no mask
 
 
-@never_compiled  # every micro-batch has another shape
 def attend_in_tree(
     module: nn.Module,
     parts: Sequence[Tensor],
