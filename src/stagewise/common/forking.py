@@ -1,6 +1,7 @@
 """Runs the user's code in a child process, so that it leaves nothing behind in this one."""
 
 import multiprocessing
+import signal
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ def in_a_child(work: Callable[[], T], seconds: float | None = None) -> T:
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def run() -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # a signal to the whole job must not look like a crash here
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         try:
             sender.send(work())

@@ -35,7 +35,7 @@ class GRPO(AnswerObjective):
     """Answers each prompt several times, and makes the answers likelier whose reward is above their group's mean."""
 
     rows_for = "grpo"
-    left_out_of_plans = "generating and the rewards, and take every answer to have its full length"
+    left_out_of_plans = "generating and the rewards, and take every answer for a sample of full length"
 
     def __init__(self, rewards: Sequence[str], generations: int = 8, beta: float = 0.0, at_once: int = 32) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ class GRPO(AnswerObjective):
 
     def _warn_of_unrewarded(self, prompts: Sequence[Prompt], rewards: Array) -> None:
         if np.isnan(rewards).any() and not self._has_warned:
-            self._has_warned, place = True, prompts[np.isnan(rewards).argmax()].place
+            self._has_warned, place = True, prompts[int(np.isnan(rewards).argmax())].place
             self._control.send(Warn(f"Every reward gave None for an answer to {place}. Such answers get no advantage."))
 
     def _answer(
