@@ -13,9 +13,10 @@ from stagewise.common.extras import library
 from stagewise.huggingface.build import from_config
 from stagewise.inspection.probe.packing import try_packing
 from stagewise.storage.resolved_model import ResolvedModel
+from stagewise.training.checkpoint.unread import Unread
 
 from support.chats import generated, padded
-from support.family_trial import BATCHES, job, logits_of, open_whole, try_family
+from support.family_trial import BATCHES, job, logits_of, loss_of, open_whole, try_family
 from support.in_process import InProcess
 from support.needs import long
 from support.tiny_models import save_tiny_model, tiny_config
@@ -70,6 +71,33 @@ def test_what_is_there_for_images_is_neither_adapted_nor_rounded(tmp_path, famil
         name for name, own in open_whole(folder, family).state_dict().items() if not torch.equal(own, held[name])
     ]
     assert changed and not re.search(words, " ".join(changed))
+
+
+def test_only_built_in_data_leaves_the_image_encoder_out_of_memory(tmp_path):
+    given = job(folder := save_tiny_model(tmp_path / "model", "mistral3"), tmp_path)
+    parameters = open_whole(folder, "mistral3").named_parameters()
+    encoder = sum(own.nbytes for name, own in parameters if own.dim() > 1 and re.search("vision|projector", name))
+    own = [*given, "data.val=null", "~data.train", "+data.train={_target_:support.families.samples,task:causal_lm}"]
+    sizes = [sum(layer.state_bytes for layer in InProcess(words).layers) for words in (own, given)]
+    held = InProcess(given).as_a_worker_holds_it().parameters()
+    unread = sum(weight.nbytes for weight in held if isinstance(getattr(weight, "matrix", None), Unread))
+    assert sizes[0] - sizes[1] == unread == encoder > 0
+
+
+@pytest.mark.long
+def test_all_of_a_wrappers_weights_train_across_a_resume_and_keep_the_encoder(tmp_path, transformers_imported):
+    folder = save_tiny_model(tmp_path / "model", "mistral3")
+    given = [word for word in job(folder, tmp_path) if not word.startswith("adapter")]
+    first = stagewise.train(stagewise.compose([*given, "trainer.steps=1"]), tmp_path / "first").run_dir
+    run = stagewise.train(stagewise.compose([*given, f"trainer.resume={first}"]), tmp_path / "run").run_dir
+    model, tokenizer = open_whole(folder, "mistral3"), transformers.AutoTokenizer.from_pretrained(folder)
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    for chats in BATCHES:
+        optimizer.zero_grad()
+        loss_of(model.train(), padded(tokenizer, chats)).backward()
+        optimizer.step()
+    for trained in (open_whole(run / "weights", "mistral3"), stagewise.load_model(run)):
+        torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=1e-5, rtol=1e-5)
 
 
 def test_an_adapter_of_the_text_model_alone_keeps_that_class(tmp_path):

@@ -15,6 +15,7 @@ from stagewise.model.sources import open_builder
 from stagewise.planning.plan import Streaming
 from stagewise.training.checkpoint.frozen import FrozenWeights
 from stagewise.training.checkpoint.tensor_store import read_stored
+from stagewise.training.checkpoint.unread import leave_unread
 from stagewise.training.datasets import Datasets
 from stagewise.unsplit.merging import Merge
 from stagewise.unsplit.model import stored_for
@@ -32,7 +33,12 @@ class InProcess:
         builder = open_builder(self.model, self.spec.seed)
         store = SimpleNamespace(stored=self.stored, read=lambda key: read_stored(self.stored[key]))
         frozen = FrozenWeights(builder, store, {}, (), True, Streaming())
-        options = BuildOptions(compact=lambda *arguments: frozen.compact(CPU, *arguments))
+
+        def compact(holder, initialise):
+            leave_unread(builder, store, CPU, holder, trains=True)
+            frozen.compact(CPU, holder, initialise)
+
+        options = BuildOptions(compact=compact)
         shard = ModelShard(builder, {layer.name: options for layer in builder.layers})
         with torch.no_grad():
             shard.load(frozen.read, print)

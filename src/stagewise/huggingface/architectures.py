@@ -37,6 +37,7 @@ _WITHIN_THE_DECODER = (
     "GitVisionModel",
     "GitProjection",
 )
+_ALWAYS_CALLED = ("Gemma3nMultimodalEmbedder",)  # on text too, whose positions then drop its result
 _MISREAD_BY_PEFT = ("deepseek_ocr2", "unlimited_ocr")  # in all of their layers: see `conversion.misread_by_peft`
 _FROM_TIMM = {"timm_wrapper", "gemma3n_vision"}
 
@@ -81,9 +82,11 @@ def beside_the_text(model: Any) -> list[str]:
 
 
 def prepare_for_text(model: Any) -> None:
-    """Mark the modules whose weights model/frozen/choice.py must spare, and mend two families' habits."""
-    for module in map(model.get_submodule, beside_the_text(model)):
-        vars(module)["reads_no_text"] = True
+    """Mark the modules whose weights model/frozen/ must spare or may leave out, and mend some families' habits."""
+    called = tuple(f"{name}." for name, module in model.named_modules() if type(module).__name__ in _ALWAYS_CALLED)
+    for name in beside_the_text(model):
+        marks = {"reads_no_text": True, "is_never_called_on_text": not f"{name}.".startswith(called)}
+        vars(model.get_submodule(name)).update(marks)
     for name, module in model.named_modules():
         if name.endswith(".altup.prediction_coefs"):  # Gemma 3n clamps these few numbers in place as it trains
             vars(module)["changes_its_weight"] = True

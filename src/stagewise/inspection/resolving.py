@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from stagewise.common.forking import in_a_child
+from stagewise.common.tree import tensors_in
 from stagewise.config.schema import Spec
 from stagewise.data.chats.store import Chats
 from stagewise.data.info import DataInfo
@@ -30,7 +33,7 @@ def resolve_model(
     """Return the model, whole and padded. `start` is the stored description of the weights that the run starts from."""
     if datasets.processor:
         model = resolve_pretrained(spec, datasets.processor, batch, info, datasets.fitted, start)
-        return with_adapter(spec, model, start)
+        return with_adapter(spec, dataclasses.replace(model, only_text=_has_only_text(spec, datasets, batch)), start)
     model = ResolvedModel(**vars(spec.model))
     # A module that takes `labels` computes the loss of dict samples itself, unless another loss was chosen.
     may_have_loss = batch.is_flat and model.module and model.loss == _DEFAULT_LOSS and model.output is None
@@ -40,6 +43,13 @@ def resolve_model(
     if model.weights and (model.adapter or model.freeze):
         return dataclasses.replace(model, stored_bytes=bytes_an_entry(open_weights(model.weights).tensors.values()))
     return model
+
+
+def _has_only_text(spec: Spec, datasets: Datasets, batch: Batch) -> bool:
+    """Tell whether all batches are only tokens. The user's own dataset or collate function may bring an image later."""
+    loaders = filter(None, (datasets.main, datasets.val))
+    is_built_in = all(type(loader.dataset).__module__.startswith("stagewise.") for loader in loaders)
+    return is_built_in and not spec.data.collate and not any(map(torch.is_floating_point, tensors_in(batch.input)))
 
 
 def packed_if_possible(spec: Spec, model: ResolvedModel, datasets: Datasets) -> ResolvedModel:

@@ -54,6 +54,7 @@ class ModelBuilder(ABC):
     resolved: ResolvedModel
     layers: Sequence[Layer]
     ties: Sequence[Sequence[str]]  # groups of parameter names; the first name of each stands for it
+    unused: frozenset[str] = frozenset()  # frozen weights that the data never reaches, which no worker holds
 
     @abstractmethod
     def build(self, layer: Layer, options: BuildOptions = PLAIN) -> BuiltLayer:

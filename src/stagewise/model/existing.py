@@ -16,6 +16,7 @@ from stagewise.model.adapter import adapt
 from stagewise.model.builder import PLAIN, BuildOptions, BuiltLayer, ModelBuilder
 from stagewise.model.calling import Caller
 from stagewise.model.checks import check_ties, checked_state
+from stagewise.model.frozen.unused import freeze_unused
 from stagewise.model.lazy_init import LazyInit
 from stagewise.planning.plan import Layer
 from stagewise.storage.resolved_model import ResolvedModel
@@ -43,6 +44,7 @@ class ModuleBuilder(ModelBuilder):
             self._names[id(tensor)].append(name)
         shared = [names for names in self._names.values() if len(names) > 1]
         self.ties = [names for names in shared if isinstance(self.state[names[0]], nn.Parameter)]
+        self.unused = freeze_unused(self.model, resolved)
         self.caller = Caller(self.model, resolved)
         self.layers = [Layer(type(self.model).__name__, (INPUT,), (OUTPUT,), begins_forward=True)]
 

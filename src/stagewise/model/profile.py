@@ -90,13 +90,14 @@ def profile_state(builder: ModelBuilder, built: BuiltLayer) -> LayerProfile:
     state = checked_state(built.module, f"layer '{name}'")
     parameters = parameter_names(builder, built)
     trainable = {key: part for key, (part, names) in parameters.items() if _trains(builder, part, names)}
+    held = {id(value): value for key, value in state.items() if key not in builder.unused}
     return LayerProfile(
         name=name,
         state={key: tuple(value.shape) for key, value in state.items()},
         parameters={key: parameter.numel() for key, (parameter, _) in parameters.items()},
         canonical={alias: key for key, (_, names) in parameters.items() for alias in names},
         trainable=tuple(trainable),
-        state_bytes=sum(value.nbytes for value in {id(value): value for value in state.values()}.values()),
+        state_bytes=sum(value.nbytes for value in held.values()),
         trainable_bytes=sum(part.nbytes for part in trainable.values()),
         has_batch_norm=any(is_batch_norm(module) for module in built.module.modules()),
     )

@@ -90,6 +90,7 @@ class ResolvedModel(ModelSpec):
     published_dtype: str | None = None  # of a pretrained model, as "bfloat16"
     quantization: str | None = None  # of its files: "nf4", "int8" or "mxfp4"
     adapter: ResolvedAdapter | None = None
+    only_text: bool = False  # the data has no images or sounds: see model/frozen/unused.py
     packed: bool = False  # see huggingface/packed.py
     sharing_limit: int = 0  # packed sequences of up to so many tokens share their prefixes; 0 if none may
     draws_random: bool = True  # false only where the trial of packing has shown that it does not

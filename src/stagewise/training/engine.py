@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from stagewise.config.schema import Spec
 from stagewise.data.loader import Batch, Loader
@@ -29,6 +30,7 @@ from stagewise.storage.resolved_model import ResolvedModel
 from stagewise.storage.weights import PART_SEPARATOR
 from stagewise.training.checkpoint.frozen import FrozenWeights
 from stagewise.training.checkpoint.tensor_store import TensorStore
+from stagewise.training.checkpoint.unread import leave_unread
 from stagewise.training.datasets import Datasets
 from stagewise.training.learning import LearningCheck
 from stagewise.training.measuring import MetricSet
@@ -84,7 +86,7 @@ class Engine:
         loaded = frozenset(name.partition(PART_SEPARATOR)[0] for name in tensors.stored if self.model.name)
         options: dict[str, BuildOptions] = {}
         for stage, device in zip(plan.stages_of(self.rank), devices, strict=True):
-            compact = functools.partial(self.frozen.compact, device)
+            compact = functools.partial(self._compact, builder, tensors, device)
             building = BuildOptions(device, spec.trainer.compile, loaded, compact, plan.behaviour.draws_random)
             options |= dict.fromkeys(stage.layers, building)
         shard = ModelShard(builder, options, self._loss.layer if self._loss else None)
@@ -92,6 +94,12 @@ class Engine:
             route_frozen(built.module, spec.trainer.compile)
         self.frozen.streamed.arrange(built.module for built in shard.layers.values())
         return shard
+
+    def _compact(
+        self, builder: ModelBuilder, tensors: TensorStore, device: torch.device, holder: nn.Module, initialise: Any
+    ) -> None:
+        leave_unread(builder, tensors, device, holder, self.spec.action_traits.plans_for_training)
+        self.frozen.compact(device, holder, initialise)
 
     @torch.no_grad()
     def load_weights(self) -> None:

@@ -64,7 +64,7 @@ def candidates(builder: ModelBuilder, holder: nn.Module, trains: bool) -> Iterat
                 not resolved.name and name.startswith(tuple(custom_loading))
             ):
                 continue
-            if attribute.startswith(_OF_RNN):
+            if attribute.startswith(_OF_RNN) or name in builder.unused:
                 continue
             is_experts = bool(resolved.name) and parameter.dim() == 3 and is_fused_experts(module)
             frozen = all_frozen or not parameter.requires_grad or is_frozen(builder, [name])

@@ -56,7 +56,7 @@ class TracedBuilder(ModelBuilder):
 
     def __init__(self, whole: ModuleBuilder, traced: TracedModule) -> None:
         self.resolved, self.ties, self._whole, self._traced = whole.resolved, whole.ties, whole, traced
-        self.model, self._names = whole.model, list(traced.starts)
+        self.model, self.unused, self._names = whole.model, whole.unused, list(traced.starts)
         self._modes = [
             _Parts(graph, [starts[mode] for starts in traced.starts.values()], len(traced.input_types))
             for mode, graph in enumerate((traced.training, traced.evaluation))
