@@ -11,7 +11,7 @@ from stagewise.common.extras import library
 from stagewise.data.packing import spanned_input
 from stagewise.huggingface.build import from_config
 from stagewise.huggingface.kv_cache import KVCache, Span
-from stagewise.kernels import decode
+from stagewise.kernels import decode, native
 from stagewise.kernels.deferral import Product
 from stagewise.kernels.formats import compact
 from stagewise.kernels.frozen_weight import FrozenWeight
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif((platform.system(), platform.machine()) != ("Lin
 
 @pytest.fixture(scope="module", autouse=True)
 def compiled():
-    assert decode.kernel()  # or else the usual products would be compared with themselves
+    assert native.kernel()  # or else the usual products would be compared with themselves
 
 
 def matrix_and_rows(form, shape, count):
@@ -48,7 +48,7 @@ def test_products_are_those_of_the_widened_weight(form, shape, count):
 @pytest.mark.parametrize("form", ["stored", "bf16", "int8", "nf4"])
 def test_a_row_gets_the_same_bits_in_any_batch_and_with_any_threads(form):
     matrix, rows = matrix_and_rows(form, (1027, 320), 11)
-    product, threads = decode.DecodeProduct(matrix.shape, *matrix.stored()), torch.get_num_threads()
+    product, threads = matrix.native.decode, torch.get_num_threads()
     torch.set_num_threads(1)
     alone = torch.cat([product(row[None]) for row in rows.contiguous()])
     torch.set_num_threads(3)
@@ -84,8 +84,8 @@ def test_a_models_norms_and_attention(family, monkeypatch):
         with KVCache().in_use():
             return [model(**spanned_input(torch.arange(sum(own[0] for own in spans)) % 9, spans)) for spans in passes]
 
-    expected, attend, calls = outputs(), decode.kernel().attend, []
-    monkeypatch.setattr(decode.kernel(), "attend", lambda *arguments: calls.append(attend(*arguments)))
+    expected, attend, calls = outputs(), native.kernel().attend, []
+    monkeypatch.setattr(native.kernel(), "attend", lambda *arguments: calls.append(attend(*arguments)))
     with decode.decoding():
         route_norms(model)
         torch.testing.assert_close(outputs(), expected, atol=1e-4, rtol=0)
@@ -96,9 +96,9 @@ def test_a_models_norms_and_attention(family, monkeypatch):
 def test_without_a_compiler_the_usual_products_run(monkeypatch, tmp_path):
     monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(decode, "kernel", decode.kernel.__wrapped__)
+    monkeypatch.setattr(native, "kernel", native.kernel.__wrapped__)
     matrix, rows = matrix_and_rows("bf16", (256, 256), 2)
     with decode.decoding():
         product = matrix.project(rows)
-    assert decode.kernel() is None
+    assert native.kernel() is None
     assert torch.equal(product, matrix.project(rows))

@@ -2,28 +2,14 @@
  * widened only in registers, RMSNorm, and attention.
  *
  * Each output is summed in one fixed order, so it depends neither on the other rows nor on the number of threads.
- * decode.py and fused.py check what it assumes: AVX2, and a width that is a multiple of 8 (64 for NF4).
+ * native.py and fused.py check what it assumes: AVX2, and a width that is a multiple of 8 (64 for NF4).
  */
 
-#include <immintrin.h>
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "weight.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 4")
-
-enum { BF16, FP16, INT8, NF4, FP32 };
 enum { TILE = 4, ROWS = 3 };      /* weight rows and input rows whose sums fill the registers */
 enum { CHUNK_ENTRIES = 1 << 15 }; /* what a thread takes at a time */
 enum { AHEAD = 2 * TILE };        /* weight rows that are prefetched */
-
-typedef struct {
-    int64_t format, height, width;
-    const char *values;
-    const float *scales; /* one for each row in INT8, and for each 64 entries in NF4 */
-    const float *levels; /* the 16 values of NF4 */
-} Weight;
 
 typedef struct {
     const Weight *weight;
@@ -31,30 +17,6 @@ typedef struct {
     float *output;
     int64_t rows, adds, next; /* with `adds`, the product is added to the output */
 } Job;
-
-INLINE int64_t bytes(int format, int64_t entries) {
-    return format == NF4 ? entries / 2 : format == INT8 ? entries : format == FP32 ? 4 * entries : 2 * entries;
-}
-
-/* Return the eight entries from `column` on. */
-INLINE __m256 widen(int format, const Weight *weight, int64_t row, int64_t column) {
-    int64_t entry = row * weight->width + column;
-    const void *at = weight->values + bytes(format, entry);
-    if (format == FP32)
-        return _mm256_loadu_ps(at);
-    if (format == FP16)
-        return _mm256_cvtph_ps(_mm_loadu_si128(at));
-    if (format == BF16)
-        return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(at)), 16));
-    if (format == INT8)
-        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))) * weight->scales[row];
-    /* A byte's high half comes first. The lowest three bits of a code choose within one half of the levels. */
-    __m256i codes = _mm256_srlv_epi32(_mm256_broadcastd_epi32(_mm_loadu_si32(at)),
-                                      _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24));
-    __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(weight->levels), codes);
-    __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(weight->levels + 8), codes);
-    return _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28))) * weight->scales[entry >> 6];
-}
 
 INLINE void prefetch(int format, const Weight *weight, int64_t first, int64_t entry) {
     __builtin_prefetch(weight->values + bytes(format, (first + AHEAD) * weight->width + entry));
@@ -102,7 +64,7 @@ INLINE void work_in(int format, Job *job) {
     const Weight weight = *job->weight;
     int64_t chunk = TILE * (1 + CHUNK_ENTRIES / TILE / weight.width), start;
     float widened[TILE * (format == FP32 ? 8 : weight.width)] __attribute__((aligned(32)));
-    const Weight tile = {FP32, TILE, weight.width, (const char *)widened, 0, 0};
+    const Weight tile = {FP32, TILE, weight.width, (const char *)widened};
     while ((start = __atomic_fetch_add(&job->next, chunk, __ATOMIC_RELAXED)) < weight.height) {
         for (int64_t at = start; at < start + chunk && at < weight.height; at += TILE) {
             int64_t first = at + TILE > weight.height ? weight.height - TILE : at; /* the last tile may overlap */
@@ -132,16 +94,6 @@ static void work(void *argument) {
     }
 }
 
-/* OpenMP's GOMP_parallel, as torch has loaded it. A second pool of threads would fight torch's for the cores. */
-void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
-
-static void share(void (*function)(void *), void *argument, int threads) {
-    if (threads > 1)
-        parallel(function, argument, threads, 0);
-    else
-        function(argument);
-}
-
 void project(const Weight *weight, const float *input, float *output, int rows, int threads) {
     share(work, &(Job){weight, input, output, rows, 0, 0}, threads);
 }
@@ -150,10 +102,10 @@ void project(const Weight *weight, const float *input, float *output, int rows, 
 void add_lora(const Weight *weight, const float *input, float *output, int rows, const char *down, const char *up,
               int rank, float scale) {
     float low_rank[rows * rank];
-    work(&(Job){&(Weight){FP32, rank, weight->width, down, 0, 0}, input, low_rank, rows, 0, 0});
+    work(&(Job){&(Weight){FP32, rank, weight->width, down}, input, low_rank, rows, 0, 0});
     for (int entry = 0; entry < rows * rank; entry++)
         low_rank[entry] *= scale;
-    work(&(Job){&(Weight){FP32, weight->height, rank, up, 0, 0}, low_rank, output, rows, 1, 0});
+    work(&(Job){&(Weight){FP32, weight->height, rank, up}, low_rank, output, rows, 1, 0});
 }
 
 INLINE float total_of(__m256 parts) {
@@ -202,7 +154,7 @@ static void attend_with_head(const Attention *a, int64_t sequence, int64_t head)
         memcpy(queries + group * a->key_width,
                a->query.at + (head * a->groups + group) * a->query.head_stride + sequence * a->query.token_stride,
                sizeof(float) * a->key_width);
-    const Weight keys = {FP32, count, a->key_width, (const char *)(a->keys + (base + first) * a->key_width), 0, 0};
+    const Weight keys = {FP32, count, a->key_width, (const char *)(a->keys + (base + first) * a->key_width)};
     work(&(Job){&keys, queries, scores, a->groups, 0, 0});
     for (int64_t group = 0; group < a->groups; group++) {
         float *shares = scores + group * count, largest = -INFINITY, total = 0;

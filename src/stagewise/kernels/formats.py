@@ -7,15 +7,16 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from stagewise.common.extras import library
-from stagewise.kernels.decode import DecodeProduct, is_decoding
-from stagewise.kernels.products import add_product, project, uses_onednn
+from stagewise.kernels.decode import is_decoding
+from stagewise.kernels.native import NativeWeight
+from stagewise.kernels.products import add_product, project, uses_blocked, uses_onednn
 
 _NF4_BLOCK = 64  # entries that share one scale
 # This many entries are converted at a time. A CPU thread's share stays in its cache; a GPU wants few, large products.
@@ -42,18 +43,39 @@ class Matrix(ABC):
         for part in _tiles(self.shape, self.device):
             yield part, self.rows(part.start, part.stop, dtype)
 
-    def stored(self) -> tuple[Tensor, ...]:
-        """Return the tensors that the decode kernel reads, or none if it does not know this format."""
-        return ()
+    def tensors(self) -> dict[str, Tensor]:
+        """Return what holds the values. In each format, these tensors' first axis runs along the rows."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def settings(self) -> dict[str, Any]:
+        """Return all else that `restored` needs, as values that JSON can hold."""
+        plain = {name: value for name, value in vars(self).items() if isinstance(value, int | str | torch.dtype)}
+        named = {name: str(value) if isinstance(value, torch.dtype) else value for name, value in plain.items()}
+        return named | {"shape": self.shape}
+
+    @classmethod
+    def restored(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        matrix = cls.__new__(cls)
+        for name, value in settings.items():
+            vars(matrix)[name] = getattr(torch, value[6:]) if str(value).startswith("torch.") else value
+        vars(matrix).update(tensors, shape=tuple(matrix.shape), device=next(iter(tensors.values())).device)
+        return matrix
 
     @functools.cached_property
-    def decode_product(self) -> DecodeProduct | None:
-        return DecodeProduct(self.shape, *parts) if (parts := self.stored()) else None
+    def native(self) -> NativeWeight | None:
+        """The weight as the kernels in C read it, or None if they do not know this format."""
+        return None
+
+    def _blocked_product(self, rows: Tensor, transposes: bool, total: Tensor | None = None) -> Tensor | None:
+        is_large = uses_blocked(len(rows) * math.prod(self.shape))
+        return self.native.multiply(rows, transposes, total) if is_large and self.native else None
 
     def project(self, rows: Tensor) -> Tensor:
         """Return `rows @ matrix.T`."""
-        if is_decoding() and self.decode_product and (decoded := self.decode_product(rows.contiguous())) is not None:
+        if is_decoding() and self.native and (decoded := self.native.decode(rows.contiguous())) is not None:
             return decoded
+        if (blocked := self._blocked_product(rows, transposes=True)) is not None:
+            return blocked
         count, is_mkl = rows.shape[0], rows.is_cpu and not uses_onednn()
         if count in _FEW_ROWS and is_mkl and rows.dtype is torch.float32:
             # With few rows, as in decoding, MKL is faster with the weight on the left and a full vector on the right.
@@ -74,12 +96,16 @@ class Matrix(ABC):
 
     def times(self, rows: Tensor) -> Tensor:
         """Return `rows @ matrix`. The tiles' products are summed in fp32, as one product would be."""
-        total: Any = None
+        return self.add_times(None, rows).to(rows.dtype)
+
+    def add_times(self, total: Any, rows: Tensor) -> Tensor:
+        """Add `rows @ matrix` to `total` in place and return it. With no `total`, return the product."""
+        if (blocked := self._blocked_product(rows, transposes=False, total=total)) is not None:
+            return blocked
         for part, tile in self.tiles(rows.dtype):
-            if part.stop - part.start == self.shape[0]:
-                return project(rows, tile.T)
-            total = add_product(total, rows[:, part], tile).to(torch.promote_types(rows.dtype, torch.float32))
-        return total.to(rows.dtype)
+            total = total if total is None else total.to(torch.promote_types(rows.dtype, torch.float32))
+            total = add_product(total, rows[:, part], tile)
+        return total
 
 
 def _tiles(shape: tuple[int, int], device: torch.device) -> list[slice]:
@@ -106,7 +132,6 @@ class Floats(Matrix):
 
     def __init__(self, values: Tensor) -> None:
         self.values, self.shape, self.device = values, (values.shape[0], values.shape[1]), values.device
-        self._steps: dict[torch.dtype, list[tuple[slice, Tensor, Tensor]]] = {}
 
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         return (self.values if stop - start == self.shape[0] else self.values[start:stop]).to(dtype)
@@ -114,8 +139,14 @@ class Floats(Matrix):
     def take(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.embedding(self.values, indices).to(dtype)
 
-    def stored(self) -> tuple[Tensor, ...]:
-        return (self.values,)
+    @functools.cached_property
+    def native(self) -> NativeWeight:
+        return NativeWeight(self.shape, self.values)
+
+    @functools.cached_property
+    def _steps(self) -> dict[torch.dtype, list[tuple[slice, Tensor, Tensor]]]:
+        """For each dtype, each tile's slice, its stored values, and where they are upcast to."""
+        return {}
 
     def tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         if dtype == self.values.dtype:
@@ -143,8 +174,9 @@ class Int8(Matrix):
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         return self._codes[start:stop].float().mul_(self._scales[start:stop]).to(dtype)
 
-    def stored(self) -> tuple[Tensor, ...]:
-        return self._codes, self._scales
+    @functools.cached_property
+    def native(self) -> NativeWeight:
+        return NativeWeight(self.shape, self._codes, self._scales)
 
 
 class Nf4(Matrix):
@@ -173,8 +205,10 @@ class Nf4(Matrix):
         )
         return values.view(-1)[begin % _NF4_BLOCK :][: end - begin].view(stop - start, -1)
 
-    def stored(self) -> tuple[Tensor, ...]:
-        return self._codes, self._scales, library("bitsandbytes.functional").get_4bit_type("nf4", device="cpu")
+    @functools.cached_property
+    def native(self) -> NativeWeight:
+        levels = library("bitsandbytes.functional").get_4bit_type("nf4", device="cpu")
+        return NativeWeight(self.shape, self._codes, self._scales, levels)
 
 
 def compact(values: Tensor, form: str, device: torch.device) -> Matrix:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from stagewise._compat.modules import has_hooks, parameters_of
-from stagewise.kernels.decode import MOST_ROWS, is_decoding, is_readable, kernel
+from stagewise.kernels.decode import is_decoding
+from stagewise.kernels.native import MOST_ROWS, is_readable, kernel
 
 _FEWEST_POSITIONS, _MOST_SCORES = 4, 1 << 15  # a group of heads' scores lie on a thread's stack
 _ATTENTION = struct.Struct("20qdq")  # as in decode.c

@@ -21,8 +21,8 @@ def linear(input: Any, product: Product, deferral: DeferredGradients | None, lor
     weight, bias, transposed = product
     # In a decode step the checks below take half as long as the product, and the kernel makes its own.
     is_direct = is_decoding() and not (transposed or torch.is_autocast_enabled("cpu"))
-    kernel = weight.matrix.decode_product if is_direct and isinstance(weight, FrozenWeight) else None
-    if kernel and (output := kernel(input, lora)) is not None:
+    native = weight.matrix.native if is_direct and isinstance(weight, FrozenWeight) else None
+    if native and (output := native.decode(input, lora)) is not None:
         return output if bias is None else output.add_(bias)
     if not is_dense(input) or is_transformed() or weight.requires_grad != (deferral is not None):
         return None

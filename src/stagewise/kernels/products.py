@@ -12,14 +12,14 @@ from torch.nn import functional
 from stagewise._compat.dispatch import onednn_linear
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_SMALLEST_WORK = 1 << 21  # multiplications; below this, calling oneDNN costs more than it saves
-_onednn = _upcasts = False
+_SMALLEST_WORK = 1 << 21  # multiplications; below this, another kernel costs more to call than it saves
+_onednn = _upcasts = _blocked = False
 
 
-def use_kernels(onednn: bool, upcasts: bool) -> None:
+def use_kernels(onednn: bool, upcasts: bool, blocked: bool = True) -> None:
     """Set this process's kernels. With `upcasts`, the CPU upcasts to fp32 where 16 bits are asked for."""
-    global _onednn, _upcasts
-    _onednn, _upcasts = onednn, upcasts
+    global _onednn, _upcasts, _blocked
+    _onednn, _upcasts, _blocked = onednn, upcasts, blocked
 
 
 def in_precision(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -38,6 +38,11 @@ def _upcasting() -> Iterator[None]:
 
 def uses_onednn() -> bool:
     return _onednn
+
+
+def uses_blocked(work: int) -> bool:
+    """Return whether blocked.c should take a product of this many multiplications with a compact weight."""
+    return _blocked and work >= _SMALLEST_WORK
 
 
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

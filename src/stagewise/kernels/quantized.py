@@ -1,6 +1,6 @@
 """The formats of checkpoints that were published quantized. A weight is held with the codes that its file has."""
 
-import copy
+import functools
 from typing import Self
 
 import torch
@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from stagewise.common.extras import library
 from stagewise.kernels.formats import Matrix
+from stagewise.kernels.native import NativeWeight
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is the sign
 
@@ -20,9 +21,7 @@ class Published(Matrix):
         self._codes, self._scales, self.shape, self.device = codes, scales, shape, codes.device
 
     def to(self, device: torch.device) -> Self:
-        moved = copy.copy(self)
-        Published.__init__(moved, self._codes.to(device), self._scales.to(device), self.shape)
-        return moved
+        return self.restored(self.settings(), {name: tensor.to(device) for name, tensor in self.tensors().items()})
 
 
 class FourBits(Published):
@@ -45,10 +44,12 @@ class FourBits(Published):
         )
         return values.view(-1)[begin % block :][: end - begin].view(stop - start, -1).to(dtype)
 
-    def stored(self) -> tuple[Tensor, ...]:
-        if (self._block, self._dtype) != (64, torch.float32):  # the kernel would not round the values
-            return ()
-        return self._codes, self._scales, library("bitsandbytes.functional").get_4bit_type(self._kind, device="cpu")
+    @functools.cached_property
+    def native(self) -> NativeWeight | None:
+        if self._block != 64:
+            return None
+        levels = library("bitsandbytes.functional").get_4bit_type(self._kind, device="cpu")
+        return NativeWeight(self.shape, self._codes, self._scales, levels, rounded_to=self._dtype)
 
 
 class EightBits(Published):
@@ -57,8 +58,9 @@ class EightBits(Published):
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         return self._codes[start:stop].float().mul_(self._scales[start:stop]).to(dtype)
 
-    def stored(self) -> tuple[Tensor, ...]:
-        return self._codes, self._scales
+    @functools.cached_property
+    def native(self) -> NativeWeight:
+        return NativeWeight(self.shape, self._codes, self._scales)
 
 
 class Mxfp4(Published):

@@ -1,6 +1,5 @@
 """A piece is some rows of a weight, in the format that it is held in. It is what is read from the disk at a time."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -42,10 +41,8 @@ class Piece:
 
     @classmethod
     def of(cls, matrix: Matrix, start: int, offset: int) -> "Piece":
-        plain = {name: value for name, value in vars(matrix).items() if not isinstance(value, Tensor | torch.device)}
-        settings = {name: str(value) if isinstance(value, torch.dtype) else value for name, value in plain.items()}
-        extents = [Extent(name, dtype_name(part.dtype), list(part.shape)) for name, part in tensors_of(matrix).items()]
-        return cls(start, start + matrix.shape[0], offset, type(matrix).__name__, settings, extents)
+        extents = [Extent(name, dtype_name(part.dtype), list(part.shape)) for name, part in matrix.tensors().items()]
+        return cls(start, start + matrix.shape[0], offset, type(matrix).__name__, matrix.settings(), extents)
 
     @property
     def size(self) -> int:
@@ -60,19 +57,11 @@ class Piece:
         return tensors
 
     def matrix(self, tensors: dict[str, Tensor]) -> Matrix:
-        matrix: Matrix = object.__new__(_kinds(Matrix)[self.kind])
-        for name, value in copy.deepcopy(self.settings).items():
-            vars(matrix)[name] = getattr(torch, value[6:]) if str(value).startswith("torch.") else value
-        vars(matrix).update(tensors, shape=tuple(matrix.shape), device=next(iter(tensors.values())).device)
-        return matrix
+        return _kinds(Matrix)[self.kind].restored(self.settings, tensors)
 
 
 def _kinds(base: type[Any]) -> dict[str, type[Any]]:
     return {base.__name__: base} | {name: kind for sub in base.__subclasses__() for name, kind in _kinds(sub).items()}
-
-
-def tensors_of(matrix: Matrix) -> dict[str, Tensor]:
-    return {name: value for name, value in vars(matrix).items() if isinstance(value, Tensor)}
 
 
 def row_ranges(rows: int, size: float, step: int = _ROWS) -> list[tuple[int, int]]:
@@ -82,11 +71,9 @@ def row_ranges(rows: int, size: float, step: int = _ROWS) -> list[tuple[int, int
 
 
 def cut(matrix: Matrix) -> Iterator[Matrix]:
-    """Cut a matrix in any format into pieces. In each format, the tensors' first axis runs along the rows."""
-    rows, tensors = matrix.shape[0], tensors_of(matrix)
+    """Cut a matrix in any format into pieces."""
+    rows, tensors = matrix.shape[0], matrix.tensors()
     step = math.lcm(_ROWS, *(rows // math.gcd(rows, len(tensor)) for tensor in tensors.values()))
     for start, stop in row_ranges(rows, sum(tensor.nbytes for tensor in tensors.values()), step):
-        piece = copy.copy(matrix)
         parts = {name: whole[start * len(whole) // rows : stop * len(whole) // rows] for name, whole in tensors.items()}
-        vars(piece).update(parts, shape=(stop - start, matrix.shape[1]))
-        yield piece
+        yield matrix.restored(matrix.settings() | {"shape": (stop - start, matrix.shape[1])}, parts)

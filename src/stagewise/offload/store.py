@@ -17,7 +17,7 @@ import filelock
 import torch
 
 from stagewise.kernels.formats import Matrix
-from stagewise.offload.pieces import ALIGNMENT, Extent, Piece, tensors_of
+from stagewise.offload.pieces import ALIGNMENT, Extent, Piece
 from stagewise.storage import weight_disk
 from stagewise.storage.files import write_json
 from stagewise.storage.weight_disk import BLOCK, WeightFile, identity_of
@@ -79,7 +79,7 @@ def _write(matrices: Iterable[Matrix], path: str) -> list[Piece]:
         for matrix in matrices:
             file.write(bytes(-file.tell() % BLOCK))
             pieces.append(Piece.of(matrix, pieces[-1].stop if pieces else 0, file.tell()))
-            for tensor in tensors_of(matrix).values():
+            for tensor in matrix.tensors().values():
                 file.write(bytes(-file.tell() % ALIGNMENT))
                 file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
             # A cgroup counts the pages that are not yet written, and cannot take them back.

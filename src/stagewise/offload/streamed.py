@@ -1,6 +1,7 @@
 """A frozen weight that stays on the disk, and is multiplied a piece at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +26,10 @@ class Streamed(Matrix):
                 rows[low - start : high - start] = self._window.fetch(source).rows(low - first, high - first, dtype)
         return rows
 
-    def tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    def add_times(self, total: Any, rows: Tensor) -> Tensor:
         for source in self.sources:
-            for part, tile in self._window.fetch(source).tiles(dtype):
-                yield slice(source.piece.start + part.start, source.piece.start + part.stop), tile
+            total = self._window.fetch(source).add_times(total, rows[:, source.piece.start : source.piece.stop])
+        return total
 
     def project(self, rows: Tensor) -> Tensor:
         parts = [self._window.fetch(source).project(rows) for source in self.sources]
