@@ -37,7 +37,9 @@ def choose_kernels(wanted: str, precision: str) -> Kernels:
         lambda folder: json.loads((folder / "seconds").read_text()),
     )
     onednn = wanted == "onednn" or seconds.get("onednn", seconds["default"]) * _CLEARLY_FASTER < seconds["default"]
-    return Kernels(onednn, upcasts=seconds.get(precision, 0) > _MUCH_SLOWER * seconds["default"])
+    # Where the CPU has wider vectors than AVX2, the libraries use them and blocked.c does not.
+    blocked = wanted == "auto" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return Kernels(onednn, seconds.get(precision, 0) > _MUCH_SLOWER * seconds["default"], blocked)
 
 
 def _processor() -> list[str]:

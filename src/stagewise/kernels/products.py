@@ -16,7 +16,7 @@ _SMALLEST_WORK = 1 << 21  # multiplications; below this, another kernel costs mo
 _onednn = _upcasts = _blocked = False
 
 
-def use_kernels(onednn: bool, upcasts: bool, blocked: bool = True) -> None:
+def use_kernels(onednn: bool, upcasts: bool, blocked: bool = False) -> None:
     """Set this process's kernels. With `upcasts`, the CPU upcasts to fp32 where 16 bits are asked for."""
     global _onednn, _upcasts, _blocked
     _onednn, _upcasts, _blocked = onednn, upcasts, blocked

@@ -93,6 +93,7 @@ class Kernels:
 
     onednn: bool = False  # for fp32, in place of torch's default
     upcasts: bool = False  # it computes in fp32 where trainer.precision asks for 16 bits
+    blocked: bool = False  # kernels/blocked.c multiplies the compact frozen weights
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class WorkerSession:
         self._callbacks: CallbackList | None = None
         keep_freed_memory()
         torch.set_num_threads(order.threads)
-        use_kernels(order.kernels.onednn, order.kernels.upcasts)
+        use_kernels(order.kernels.onednn, order.kernels.upcasts, order.kernels.blocked)
         self._device_names = order.devices[self._rank]
         self._devices = take_devices(self._device_names)
         print(

@@ -30,7 +30,7 @@ def speed_here(spec: Spec, profile: ModelProfile) -> tuple[float, dict[str, floa
             share = Gpu(gpu.identity, gpu.name, gpu.memory // sharing)
             return flops_per_second(device, dtype) / sharing, conversion, share
     kernels = choose_kernels(spec.trainer.kernels, spec.trainer.precision)
-    use_kernels(kernels.onednn, kernels.upcasts)
+    use_kernels(kernels.onednn, kernels.upcasts, kernels.blocked)
     torch.set_num_threads(spec.trainer.threads or spec.topology.cpus or max(1, torch.get_num_threads() // workers))
     dtype = dtype if dtype and not kernels.upcasts else torch.float32
     return flops_per_second(CPU, dtype), conversion_seconds(profile, CPU, dtype), None
