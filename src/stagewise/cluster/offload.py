@@ -105,6 +105,12 @@ def _notes(planner: Planner, plan: Plan, costs: MachineCosts) -> list[str]:
         notes.append("The layers are dealt out to the workers in turn, so that each is read less often.")
     if plan.recomputes:
         notes.append("Activations are computed again in the backward pass, which leaves more memory for weights.")
+    if plan.spills:
+        written = sum(planner.bytes_spilled(plan, worker) for worker in range(plan.replica_size))
+        notes.append(
+            f"To spare most of that arithmetic, the workers write {in_bytes(written)} of activations a step to their "
+            "disks. With schedule.recompute=true they write nothing, and are slower."
+        )
     if slowest and spec.action_traits.generates:
         notes.append(f"Expect about {in_time(slowest)} a token, for one answer or for all that are under way at once.")
     return notes

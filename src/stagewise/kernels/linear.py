@@ -1,5 +1,8 @@
 """The one path through a linear layer: trained or frozen, in any format, with or without LoRA."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stagewise._compat.autograd import bare_apply, is_transformed
+from stagewise.common.ambient import Ambient
 from stagewise.kernels.decode import is_decoding
 from stagewise.kernels.deferral import DeferredGradients, Product
 from stagewise.kernels.formats import Floats, Matrix
@@ -14,6 +18,13 @@ from stagewise.kernels.frozen_weight import FrozenWeight
 from stagewise.kernels.products import as_rows, computing_type, is_dense, project
 
 Lora = tuple[Tensor, Tensor, float]  # A, B and their scale
+
+
+@dataclass
+class ProductHook(Ambient):
+    """Gives the output of each frozen layer that records a gradient. It gets the function that would compute it."""
+
+    call: Callable[[Callable[[], Tensor]], Tensor]
 
 
 def linear(input: Any, product: Product, deferral: DeferredGradients | None, lora: Lora | None = None) -> Tensor | None:
@@ -36,34 +47,45 @@ def linear(input: Any, product: Product, deferral: DeferredGradients | None, lor
         output = _apply_trained(rows, weight, bias, product, deferral)
     else:
         matrix = weight.matrix if isinstance(weight, FrozenWeight) else Floats(weight)
-        operands: Any = rows, bias, *(lora or (None, None, 0.0)), matrix, transposed
-        output = _apply_frozen(*operands) if torch.is_grad_enabled() else _frozen_product(*operands)[0]
+        output = _frozen(rows, bias, lora, matrix, transposed)
     return output if input.dim() == 2 else output.view(*input.shape[:-1], width)
 
 
+def _frozen(rows: Tensor, bias: Tensor | None, lora: Lora | None, matrix: Matrix, transposed: bool) -> Tensor:
+    down, up, scale = lora or (None, None, 0.0)
+    low_rank = None if down is None else project(rows.detach(), down.detach().to(rows.dtype))
+    compute = functools.partial(_frozen_product, rows, bias, up, low_rank, scale, matrix, transposed)
+    if not torch.is_grad_enabled():
+        return compute()
+    # Recomputing stops at the last tensor that is saved. Since saving comes first, it stops before the last product.
+    output = _apply_frozen(rows, bias, down, up, low_rank, scale, matrix, transposed)
+    with torch.no_grad():
+        output.data = ProductHook.current().call(compute) if ProductHook.is_in_use() else compute()
+    return output
+
+
 def _frozen_product(
-    rows: Tensor, bias: Tensor | None, down: Any, up: Any, scale: float, matrix: Matrix, transposed: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Return the layer's output, and the output of LoRA's A."""
-    output, low_rank = matrix.times(rows) if transposed else matrix.project(rows), None
+    rows: Tensor, bias: Tensor | None, up: Any, low_rank: Tensor | None, scale: float, matrix: Matrix, transposed: bool
+) -> Tensor:
+    """Return the layer's output. `low_rank` is the output of LoRA's A."""
+    output = matrix.times(rows) if transposed else matrix.project(rows)
     if bias is not None:
         output += bias
-    if down is not None:
-        low_rank = project(rows, down.to(rows.dtype))
+    if low_rank is not None:
         output.addmm_(low_rank, up.to(rows.dtype).T, alpha=scale)
-    return output, low_rank
+    return output
 
 
 class _Frozen(torch.autograd.Function):
     """Saves no copy of the weight. The backward pass upcasts or dequantizes it again."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, bias: Tensor | None, down: Any, up: Any, *settings: Any) -> Tensor:
-        ctx.settings = settings
-        output, low_rank = _frozen_product(rows, bias, down, up, *settings)
+    def forward(ctx: Any, rows: Tensor, bias: Any, down: Any, up: Any, low_rank: Any, *settings: Any) -> Tensor:
+        """Return a tensor of the output's shape, which `_frozen` gives its values."""
+        ctx.settings = _, matrix, transposed = settings
         if down is not None:
             ctx.save_for_backward(rows, low_rank, down, up)
-        return output
+        return rows.new_empty_strided((len(rows), matrix.shape[transposed]), (0, 0))
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
@@ -71,15 +93,14 @@ class _Frozen(torch.autograd.Function):
         is_differentiated = torch.is_grad_enabled()  # as for a gradient penalty
         of_rows = of_down = of_up = None
         if needed[0]:
-            operands = gradient, None, None, None, 0.0, matrix, not transposed
-            of_rows = _apply_frozen(*operands) if is_differentiated else _frozen_product(*operands)[0]
+            of_rows = _frozen(gradient, None, None, matrix, not transposed)
         if saved := ctx.saved_tensors:
             rows, down, up = saved[0], saved[2].to(gradient.dtype), saved[3].to(gradient.dtype)
             low_rank, of_low_rank = rows @ down.T if is_differentiated else saved[1], gradient @ up * scale
             of_down, of_up = of_low_rank.T @ rows, gradient.T @ (low_rank * scale)
             if of_rows is not None:
                 of_rows = of_rows + of_low_rank @ down if is_differentiated else of_rows.addmm_(of_low_rank, down)
-        return of_rows, gradient.sum(0) if needed[1] else None, of_down, of_up, None, None, None
+        return of_rows, gradient.sum(0) if needed[1] else None, of_down, of_up, None, None, None, None
 
 
 class _Trained(torch.autograd.Function):

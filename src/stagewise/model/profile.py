@@ -73,6 +73,7 @@ def _matrices(builder: ModelBuilder, built: BuiltLayer, trains: bool) -> tuple[M
             weight.parameter.nbytes,
             weight.is_lookup,
             form if weight.is_quantizable and (form != "mxfp4" or weight.parameter.dim() == 3) else None,
+            outputs=len(weight.parameter) if weight.parameter.dim() == 2 and not weight.is_lookup else 0,
         )
         for weight in found.values()
     )

@@ -75,7 +75,8 @@ def _lying_at(matrices: Iterable[Matrix], offset: int) -> list[Piece]:
 
 def _write(matrices: Iterable[Matrix], path: str) -> list[Piece]:
     pieces: list[Piece] = []
-    with open(path, "wb") as file:
+    with contextlib.ExitStack() as unfinished, open(path, "wb") as file:
+        unfinished.callback(Path(path).unlink, missing_ok=True)  # a disk that has filled up gets its room back
         for matrix in matrices:
             file.write(bytes(-file.tell() % BLOCK))
             pieces.append(Piece.of(matrix, pieces[-1].stop if pieces else 0, file.tell()))
@@ -85,4 +86,5 @@ def _write(matrices: Iterable[Matrix], path: str) -> list[Piece]:
             # A cgroup counts the pages that are not yet written, and cannot take them back.
             file.flush()
             os.fsync(file)
+        unfinished.pop_all()
     return pieces

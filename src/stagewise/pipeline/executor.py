@@ -8,7 +8,8 @@ where a gradient stopped being finite, if one has.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from stagewise.pipeline.data_parallel.reducer import Reducer
 from stagewise.pipeline.exchange import Exchange
 from stagewise.pipeline.finite import is_finite
 from stagewise.pipeline.scoring import Scoring
+from stagewise.pipeline.spill import Tape
 from stagewise.pipeline.stage import Stage
 from stagewise.pipeline.ties import Ties
 from stagewise.pipeline.views import restore_views, split_views
@@ -58,13 +60,18 @@ class Executor:
         self._stages, self._ranks, self._exchange, self._reducer, self._work = stages, ranks, exchange, reducer, work
         self._timeline = exchange.timeline
         self._open: dict[tuple[int, int], tuple[list[StageInput], list[StageOutput], Left]] = {}
+        self._tapes: dict[tuple[int, int], list[Tape]] = {}  # likewise by stage and micro-batch
+        self._following: dict[tuple[int, int], tuple[int, int]] = {}  # for each backward pass, the next
         self._carried = Carried()
         self._backward_of = dict(zip(work.microbatches, backward_order(work.microbatches, work.held), strict=True))
 
-    def run(self, passes: Iterable[Pass | Launch]) -> None:
+    def run(self, passes: Sequence[Pass | Launch]) -> None:
         for stage in self._stages.values():
             if stage.deferral:
                 stage.deferral.begin_step()
+        backward = [entry for entry in passes if isinstance(entry, Pass) and entry.kind == BACKWARD]
+        order = [(entry.stage, self._backward_of[self._work.microbatches[entry.microbatch]]) for entry in backward]
+        self._following = dict(itertools.pairwise(order))
         handlers = {FORWARD: self._forward, BACKWARD: self._backward, WEIGHTS: self._weights}
         for entry in passes:
             if isinstance(entry, Pass):
@@ -97,7 +104,7 @@ class Executor:
             values.update(zip(edge.values, restore_views(entries[-1].take()), strict=True))
         collecting = self._carried.collecting(microbatch in work.microbatches[: work.held])
         with work.ties.handing_on_changes(stage.index, f"{work.label}/{microbatch}"), collecting as left:
-            stage.forward(values, (*work.seed_words, microbatch), entering)
+            tapes = stage.forward(values, (*work.seed_words, microbatch), entering)
         if stage.is_last and work.scoring:
             with stage.precision():
                 work.scoring.add(microbatch, values[stage.output])
@@ -107,6 +114,7 @@ class Executor:
         exits = [self._hand_on(edge, microbatch, [values[name] for name in edge.values]) for edge in stage.outgoing]
         if torch.is_grad_enabled():
             self._open[stage.index, microbatch] = entries, exits, left
+            self._tapes[stage.index, microbatch] = tapes
 
     def _hand_on(self, edge: Edge, microbatch: int, values: list[Any]) -> StageOutput:
         try:
@@ -118,9 +126,15 @@ class Executor:
             raise StagewiseError(f"the output of {layers} cannot cross the cut: {error}") from None
 
     def _backward(self, stage: Stage, turn: int) -> None:
-        """Run a backward pass. Its `turn` names its messages, and is its micro-batch's number unless some are held."""
+        """Run the backward pass that the schedule numbers `turn`, which also names its messages.
+
+        That is the pass of micro-batch `turn`, unless some are held: those come last, and the others move up.
+        """
         microbatch = self._backward_of[turn]
-        entries, exits, left = self._open.pop((stage.index, microbatch))
+        entries, exits, left = self._open.pop(key := (stage.index, microbatch))
+        tapes = [*self._tapes.pop(key), *self._tapes.get(self._following.get(key, key), ())]
+        if stage.spill:
+            stage.spill.expect(tapes)
         scoring = self._work.scoring if stage.is_last else None
         is_last_microbatch = turn == self._work.microbatches[-1]
         arrived = [self._receive(edge.target, edge, turn, "<") for edge in stage.outgoing]

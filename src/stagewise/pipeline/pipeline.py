@@ -22,6 +22,7 @@ from stagewise.pipeline.exchange import Exchange
 from stagewise.pipeline.executor import Executor, Work
 from stagewise.pipeline.finite import is_finite
 from stagewise.pipeline.scoring import Scoring, WholeBatchScoring
+from stagewise.pipeline.spill import Spill
 from stagewise.pipeline.stage import Stage
 from stagewise.pipeline.ties import Ties
 from stagewise.planning.plan import Plan
@@ -51,7 +52,8 @@ class Pipeline:
         self.ties = Ties(plan, shard, exchange)
         self._ranks = [plan.team(self.rank)[worker] for worker in plan.stage_workers]
         placed = zip(plan.stages_of(self.rank), devices, strict=True)
-        self._stages = {stage.index: Stage(stage, plan, shard, spec, device) for stage, device in placed}
+        self.spill = Spill(plan.workers) if plan.spills else None
+        self._stages = {stage.index: Stage(stage, plan, shard, spec, device, self.spill) for stage, device in placed}
         self._collective = open_collective(exchange.link, plan.counterparts(self.rank)) if plan.replicas > 1 else None
         self._reducer = self._buffers = None
         if self._collective and spec.action_traits.plans_for_training:
@@ -164,9 +166,10 @@ class Pipeline:
             return
         faulty = [stage for stage in self._stages.values() if not is_finite(param.grad for param in stage.trained)]
         first, *later = [f"'{name}'" for name in suspects or faulty[-1].suspects()]
+        or_later = f" or just after it ({listing(later)})" if later else ""
         raise StagewiseError(
             f"a gradient is NaN or infinite at step {step}, though the loss is {loss:.4g}. It arises in the backward "
-            f"pass of layer {first}{f' or just after it ({listing(later)})' * bool(later)}. The step was not saved. "
+            f"pass of layer {first}{or_later}. The step was not saved. "
             "Look there for a root, a logarithm, a norm or a division at zero, also in the unused side of torch.where."
         )
 

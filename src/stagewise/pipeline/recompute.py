@@ -9,11 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 from stagewise._compat.modules import buffers_of
 from stagewise.common.tree import map_tensors
+from stagewise.pipeline.spill import Tape
 
 Entry = tuple[dict[str, Any], str, Any]  # a module's table, a name in it, and the value before the first pass
 
 
-def call_recomputing(run: Callable[[Sequence[Any]], Any], module: nn.Module, inputs: Sequence[Any]) -> Any:
+def call_recomputing(
+    run: Callable[[Sequence[Any]], Any], module: nn.Module, inputs: Sequence[Any], tape: Tape | None = None
+) -> Any:
     """Call `run` under activation checkpointing. It must reseed, so that both passes draw the same numbers."""
     # Copies, since the layer may change its inputs and its buffers in place.
     kept = map_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), inputs)
@@ -22,8 +25,10 @@ def call_recomputing(run: Callable[[Sequence[Any]], Any], module: nn.Module, inp
 
     def once_or_again() -> Any:
         if first:
-            return run(first.pop())
-        with _rewound([*((table, name, buffer.clone()) for table, name, buffer in buffers), *attributes]):
+            with tape.recording() if tape else contextlib.nullcontext():
+                return run(first.pop())
+        earlier = [*((table, name, buffer.clone()) for table, name, buffer in buffers), *attributes]
+        with _rewound(earlier), tape.playing() if tape else contextlib.nullcontext():
             return run(map_tensors(Tensor.clone, kept))
 
     return checkpoint(once_or_again, use_reentrant=False, preserve_rng_state=False)

@@ -22,6 +22,7 @@ from stagewise.model.shard import ModelShard
 from stagewise.model.simple import is_simple
 from stagewise.pipeline.finite import is_finite
 from stagewise.pipeline.recompute import call_recomputing
+from stagewise.pipeline.spill import Spill, Tape
 from stagewise.planning.plan import Plan, StagePlan
 from stagewise.planning.schedule import ZERO_BUBBLE
 from stagewise.storage.peft_format import adapted_module
@@ -31,8 +32,10 @@ from stagewise.storage.weights import LOSS
 class Stage:
     """Consecutive layers on one device, with their forward and backward pass for one micro-batch."""
 
-    def __init__(self, stage: StagePlan, plan: Plan, shard: ModelShard, spec: Spec, device: torch.device) -> None:
-        self.index, self.device = stage.index, device
+    def __init__(
+        self, stage: StagePlan, plan: Plan, shard: ModelShard, spec: Spec, device: torch.device, spill: Spill | None
+    ) -> None:
+        self.index, self.device, self.spill = stage.index, device, spill
         self.is_last = stage.index == len(plan.stages) - 1
         self.incoming = [edge for edge in plan.edges if edge.target == stage.index]
         self.outgoing = [edge for edge in plan.edges if edge.source == stage.index]
@@ -81,9 +84,12 @@ class Stage:
 
     def forward(
         self, values: dict[str, Any], seed_words: tuple[object, ...], entering: Callable[[str], None] = lambda _: None
-    ) -> None:
-        """Add the layers' outputs to `values`, dropping each after its last use. `entering` gets each layer's name."""
-        training = torch.is_grad_enabled()
+    ) -> list[Tape]:
+        """Add the layers' outputs to `values`, dropping each after its last use. `entering` gets each layer's name.
+
+        Return what was spilled, in the order in which the backward pass wants it.
+        """
+        training, tapes = torch.is_grad_enabled(), []
         with self.precision():
             for built in self._layers:
                 layer = built.layer
@@ -91,9 +97,12 @@ class Stage:
                 inputs = [values[name] for name in layer.inputs]
                 try:
                     if self._recompute and training:
-                        outputs = call_recomputing(
-                            functools.partial(self._call, built, seed_words), built.module, inputs
+                        run, tape = (
+                            functools.partial(self._call, built, seed_words),
+                            self.spill and self.spill.new_tape(),
                         )
+                        outputs = call_recomputing(run, built.module, inputs, tape)
+                        tapes += [tape] if tape and tape.outputs else []
                     else:
                         outputs = self._call(built, seed_words, inputs)
                 except Exception as error:
@@ -103,6 +112,7 @@ class Stage:
                 values.update(zip(layer.outputs, outputs, strict=True))
                 for name in self._spent[layer.name]:
                     del values[name]
+        return tapes[::-1]
 
     def _call(self, built: BuiltLayer, seed_words: tuple[object, ...], inputs: Sequence[Any]) -> Sequence[Any]:
         if self._draws_random and built.layer.name in self._not_simple:

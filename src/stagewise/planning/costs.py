@@ -50,6 +50,7 @@ class MatrixProfile:
     is_lookup: bool = False  # only some of its rows are read, as of an embedding
     quantization: str | None = None  # in its file
     form: str | None = None  # that it is held in, if it is frozen and that is not fp32
+    outputs: int = 0  # that it gives for each token, if it is a linear layer's
 
 
 @dataclass
@@ -108,6 +109,15 @@ class ModelProfile:
         if self.shared_fraction < _WORTH_A_NOTE:
             return []
         return [f"Shared prefixes are computed once, which spares {self.shared_fraction:.0%} of the tokens."]
+
+    def spilled(self, layer: LayerProfile) -> tuple[float, float]:
+        """Return the bytes that a layer spills for a micro-batch, and the share of recomputing that this leaves."""
+        linears = [matrix for matrix in layer.matrices if matrix.is_frozen and matrix.outputs]
+        if not (self.is_packed and self.tokens and layer.work and linears[:-1]):
+            return 0.0, 1.0
+        tokens = self.tokens * (1 - self.shared_fraction) / len(self.microbatch_sizes)
+        spared = 2 * tokens * sum(matrix.entries for matrix in linears)
+        return 4 * tokens * sum(matrix.outputs for matrix in linears[:-1]), max(0.0, 1 - spared / layer.work)
 
     @property
     def trained_count(self) -> int:

@@ -15,6 +15,7 @@ from stagewise.planning.plan import Plan, Streaming
 from stagewise.planning.planner import Planner
 
 _FEWEST_PIECES = 3
+_WORTH_WRITING = 1.1  # spilling wears the disk, so it must be this much faster
 _KEPT_ACTIVATIONS = 0.25  # of a worker's memory; estimates are too rough to fill more without recomputing
 
 
@@ -31,16 +32,19 @@ def needs_offload(planner: Planner, plan: Plan, rooms: Sequence[float]) -> bool:
 
 def offloaded(planner: Planner, plans: Sequence[Plan], machines: MachineCosts) -> Plan:
     """Return the fastest variant of the plans that fits `machines.memory`, or else the nearest to fitting."""
+    may_spill = planner.profile.is_packed and not machines.host_memory  # a GPU recomputes faster than a disk reads
     variants = [
-        _with_streaming(planner, dataclasses.replace(ordered, recomputes=recomputes), machines)
+        _with_streaming(planner, dataclasses.replace(ordered, recomputes=recomputes, spills=spills), machines)
         for plan in plans
         for ordered in _orders(planner, plan)
         for recomputes in _recomputing_choices(planner, ordered, machines.memory)
+        for spills in ([False, True] if recomputes and may_spill else [False])
     ]
 
     def score(plan: Plan) -> tuple[float, float]:
         needs = zip(planner.worker_memory(plan), machines.memory, strict=True)
-        return sum(max(0.0, needed - room) for needed, room in needs), planner.forecast(plan, machines).step_seconds
+        seconds = planner.forecast(plan, machines).step_seconds * (_WORTH_WRITING if plan.spills else 1)
+        return sum(max(0.0, needed - room) for needed, room in needs), seconds
 
     return min(variants, key=score)
 

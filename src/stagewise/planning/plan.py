@@ -123,6 +123,7 @@ class Plan(Placement):
     streaming: tuple[Streaming, ...] = ()  # by worker
     group: int = 0  # this many micro-batches pass a stage before its worker begins the next stage
     recomputes: bool = False  # as under schedule.recompute
+    spills: bool = False  # recomputing reads the outputs of frozen linear layers back from the disk
 
     def passes(self, microbatches: int, trains: bool = True, held: int = 0) -> Schedule:
         """Return each worker's passes for one batch. `schedule` explains `held`."""

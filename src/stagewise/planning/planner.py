@@ -160,12 +160,28 @@ class Planner:
         times = []
         for stage in plan.stages:
             cost = sum((machines.times_on(stage.worker)[self._number[name]] for name in stage.layers), Times())
-            forward, backward = cost.forward, cost.backward + cost.forward * bool(plan.recomputes and cost.backward)
-            if size := self._read_in_a_pass(plan, stage):
+            again = self._recomputing_seconds(plan, stage, machines) if plan.recomputes and cost.backward else 0.0
+            forward, backward = cost.forward, cost.backward + again
+            if size := self._read_in_a_pass(plan, stage) + sum(self._spilled(plan, stage)):
                 reading = size / self.reading_speed(plan, stage.worker, machines)
                 forward, backward = max(forward, reading), backward and max(backward, reading)
             times.append(Times(forward, backward, cost.weights, cost.update))
         return times
+
+    def _recomputing_seconds(self, plan: Plan, stage: StagePlan, machines: MachineCosts) -> float:
+        numbers, times = map(self._number.__getitem__, stage.layers), machines.times_on(stage.worker)
+        return sum(
+            times[number].forward * (self.profile.spilled(self.profile.layers[number])[1] if plan.spills else 1)
+            for number in numbers
+        )
+
+    def _spilled(self, plan: Plan, stage: StagePlan) -> list[float]:
+        """Return the bytes that each of the stage's layers writes for a micro-batch, and reads back."""
+        layers = stage.layers if plan.spills else ()
+        return [self.profile.spilled(self.profile.layers[self._number[name]])[0] for name in layers]
+
+    def bytes_spilled(self, plan: Plan, worker: int) -> float:
+        return self.microbatches * sum(sum(self._spilled(plan, stage)) for stage in plan.stages_of(worker))
 
     def reading_speed(self, plan: Plan, worker: int, machines: MachineCosts) -> float:
         """Return the bytes a second that a worker streams. What a GPU's worker has pinned needs no disk."""
@@ -245,7 +261,8 @@ class Planner:
                 deferring = sum(layer.activation_bytes for layer in layers if _defers(layer))
                 deferred = most_held(actions[stage.worker], stage.index, WEIGHTS) * deferring
                 activations += min(deferred, spec.schedule.defer_mb * 2**20)
-            running = 0 if keeps_all else largest * profile.longest_ratio
+            # While a layer runs, what another has spilled is on its way to the disk or from it.
+            running = 0 if keeps_all else (largest + max(self._spilled(plan, stage), default=0)) * profile.longest_ratio
             passing.append(running + max(layer.passing_bytes for layer in layers))
             state -= _not_held(layers, set(plan.streaming_of(stage.worker).weights))
             activations *= profile.longest_ratio
