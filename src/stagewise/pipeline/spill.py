@@ -150,8 +150,8 @@ class Tape:
 def _aligned(size: int) -> Tensor:
     """Return bytes that begin and end at a block, as a transfer past the page cache needs."""
     size += -size % BLOCK
-    spacious = torch.empty(size + BLOCK, dtype=torch.uint8)
-    return spacious[-spacious.data_ptr() % BLOCK :][:size]
+    # In the allocator's heap, these would leave holes between the layers' inputs that still count as memory.
+    return torch.frombuffer(weight_disk.buffer_for(size), dtype=torch.uint8)[:size]
 
 
 def _transfer(move: Callable[..., int], descriptor: int, buffer: Tensor, offset: int) -> bool:
