@@ -12,6 +12,7 @@ import transformers
 import stagewise
 from stagewise.config.spec import make_spec
 from stagewise.huggingface.folder import find_folder
+from stagewise.planning import offload
 from stagewise.planning.sizing import converted_bytes
 from stagewise.storage import weight_disk
 
@@ -80,6 +81,19 @@ def test_frozen_layers_of_ones_own_model(tmp_path, reference):
     assert all(worker["bytes_streamed"] for worker in read_json(result.run_dir, "summary.json")["workers"])
     assert losses(result.run_dir) == pytest.approx(losses(reference(*overrides)), abs=1e-6)
     torch.testing.assert_close(weights(result.run_dir), weights(reference(*overrides)))
+
+
+@pytest.mark.parametrize(
+    "layout", [[], long(["partition=single", "trainer.microbatches=1", "model.frozen_dtype=bf16"])]
+)
+def test_spilling_changes_no_result(tmp_path, job, monkeypatch, capfd, layout):
+    monkeypatch.setattr(offload, "_WORTH_WRITING", 1e-9)  # no disk is fast enough for so small a model
+    spilled = run(tmp_path, "spilled", *job, *STREAMED, *layout)
+    assert "of activations a step to their disks" in capfd.readouterr().out
+    again = run(tmp_path, "again", *job, *STREAMED, *layout, "schedule.recompute=true")
+    assert all(worker["bytes_spilled"] for worker in read_json(spilled, "summary.json")["workers"])
+    assert not any(worker["bytes_spilled"] for worker in read_json(again, "summary.json")["workers"])
+    torch.testing.assert_close(adapter_of(spilled), adapter_of(again), atol=1e-6, rtol=0)
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from stagewise.errors import WeightsLost
+from stagewise.huggingface.kv_cache import KVCache
 from stagewise.kernels.frozen_weight import FrozenWeight, held_as
 from stagewise.kernels.quantized import EightBits, Mxfp4
 from stagewise.kernels.routing import route_frozen
@@ -35,9 +36,9 @@ def small_pieces(monkeypatch, tmp_path):
     monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path / "cache"))
 
 
-def opened(file, window=0):
+def opened(file, window=0, lent=0):
     store = TensorStore(Coordinator(), index_tensors([file], lasting=True), str(file.parent))
-    return StreamedWeights(Streaming((), window), store)
+    return StreamedWeights(Streaming((), window, lent_bytes=lent), store)
 
 
 def converted():
@@ -103,6 +104,22 @@ def test_a_file_that_is_harmed_is_named(tmp_path, harm, word):
     harm(file)
     with pytest.raises(WeightsLost, match=f"w.safetensors has {word}"):
         streamed.project(torch.randn(2, 64))
+
+
+def test_the_window_lends_its_room_to_a_kv_cache(tmp_path):
+    save_file({"w": torch.randn(640, 16)}, file := tmp_path / "w.safetensors")
+    weights = opened(file, window=40960, lent=32768)
+    streamed, _ = weights.open("w", "stored", CPU, None)
+    weights.window.add_layer(streamed.sources)
+
+    def held():
+        streamed.project(torch.randn(2, 16))
+        return sum(source.piece.size for source in weights.window._held)
+
+    assert held() == 40960
+    with KVCache().in_use():
+        assert held() == 8192
+    assert held() == 40960
 
 
 @pytest.mark.parametrize("layers_in_window", [1, 2])

@@ -59,8 +59,9 @@ def _frozen(rows: Tensor, bias: Tensor | None, lora: Lora | None, matrix: Matrix
         return compute()
     # Recomputing stops at the last tensor that is saved. Since saving comes first, it stops before the last product.
     output = _apply_frozen(rows, bias, down, up, low_rank, scale, matrix, transposed)
+    is_hooked = output.requires_grad and ProductHook.is_in_use()
     with torch.no_grad():
-        output.data = ProductHook.current().call(compute) if ProductHook.is_in_use() else compute()
+        output.data = ProductHook.current().call(compute) if is_hooked else compute()
     return output
 
 

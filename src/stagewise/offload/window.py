@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,10 +11,15 @@ import torch
 from torch import Tensor
 
 from stagewise._compat.autograd import is_in_backward
+from stagewise.devices.allocator import release_freed_memory
+from stagewise.huggingface.kv_cache import KVCache
 from stagewise.kernels.formats import Matrix
 from stagewise.offload.pieces import Piece
+from stagewise.planning.plan import Streaming
 from stagewise.storage.weight_disk import WeightFile, buffer_for
 from stagewise.transport.staging import pinned, upload_aside
+
+_RELEASE_SECONDS = 0.5
 
 
 class Source(NamedTuple):
@@ -23,21 +29,22 @@ class Source(NamedTuple):
 
 
 class Window:
-    """Holds the running layer's pieces, and as many of the next layers' as `room` bytes allow.
+    """Holds the running layer's pieces, and as many of the next layers' as the plan's room allows.
 
     A layer stays whole while micro-batches pass through it, so they share one read, as do its recomputed forward pass
-    and its backward pass. For an accelerator, up to `host_room` bytes also stay in the host's pinned memory.
+    and its backward pass. For an accelerator, some also stay in the host's pinned memory.
     """
 
-    def __init__(self, room: int, host_room: int) -> None:
+    def __init__(self, streaming: Streaming) -> None:
         self.bytes_read = 0
-        self._room, self._host_room = room, host_room
+        self._streaming, self._room, self._host_room = streaming, streaming.window_bytes, streaming.host_bytes
         self._layers: list[list[Source]] = []
         self._layer_of: dict[Source, int] = {}
         self._held: dict[Source, tuple[Future[Matrix], mmap.mmap | None]] = {}  # the longest unwanted come first
         self._on_host: dict[Source, dict[str, Tensor]] = {}
         self._reader = ThreadPoolExecutor(1)
         self._position: object = None
+        self._released_at = 0.0
 
     def add_layer(self, sources: Sequence[Source]) -> None:
         """Name the pieces of the worker's next layer, in the order in which its forward pass needs them."""
@@ -46,10 +53,17 @@ class Window:
 
     def fetch(self, source: Source) -> Matrix:
         """Return the piece. It is valid until the next call."""
+        room = self._streaming.window_bytes - (self._streaming.lent_bytes if KVCache.is_in_use() else 0)
+        if room != self._room:
+            self._room, self._position = room, None
         position = self._layer_of.get(source), is_in_backward()
         if position != self._position or source not in self._held:
             wanted = self._first_that_fit(source, *position)
             self._make_room_and_read(wanted)
+            # The window fills the worker's memory, which leaves none for the holes in the allocator's heap.
+            if source.device.type == "cpu" and time.monotonic() - self._released_at > _RELEASE_SECONDS:
+                release_freed_memory()
+                self._released_at = time.monotonic()
             # Where only a part of the layer fits, the window moves on with each piece.
             is_whole = position[0] is not None and wanted.keys() >= set(self._layers[position[0]])
             self._position = position if is_whole else None

@@ -132,9 +132,9 @@ class Executor:
         """
         microbatch = self._backward_of[turn]
         entries, exits, left = self._open.pop(key := (stage.index, microbatch))
-        tapes = [*self._tapes.pop(key), *self._tapes.get(self._following.get(key, key), ())]
+        tapes, next_tapes = self._tapes.pop(key), self._tapes.get(self._following.get(key, key), [])
         if stage.spill:
-            stage.spill.expect(tapes)
+            stage.spill.expect([*tapes, *next_tapes])
         scoring = self._work.scoring if stage.is_last else None
         is_last_microbatch = turn == self._work.microbatches[-1]
         arrived = [self._receive(edge.target, edge, turn, "<") for edge in stage.outgoing]
@@ -147,6 +147,8 @@ class Executor:
         if is_last_microbatch and self._reducer:
             self._reducer.last_backward_begins(stage)
         stage.backward(roots)
+        if stage.spill:  # it lets go of any tape that the pass had no use for
+            stage.spill.expect(next_tapes)
         if is_last_microbatch and scoring:
             self.terms = scoring.totals()
         if not (self.suspects or all(is_finite(entry.gradients) for entry in entries)):

@@ -33,7 +33,13 @@ class Stage:
     """Consecutive layers on one device, with their forward and backward pass for one micro-batch."""
 
     def __init__(
-        self, stage: StagePlan, plan: Plan, shard: ModelShard, spec: Spec, device: torch.device, spill: Spill | None
+        self,
+        stage: StagePlan,
+        plan: Plan,
+        shard: ModelShard,
+        spec: Spec,
+        device: torch.device,
+        spill: Spill | None = None,
     ) -> None:
         self.index, self.device, self.spill = stage.index, device, spill
         self.is_last = stage.index == len(plan.stages) - 1
@@ -97,10 +103,8 @@ class Stage:
                 inputs = [values[name] for name in layer.inputs]
                 try:
                     if self._recompute and training:
-                        run, tape = (
-                            functools.partial(self._call, built, seed_words),
-                            self.spill and self.spill.new_tape(),
-                        )
+                        run = functools.partial(self._call, built, seed_words)
+                        tape = self.spill.new_tape() if self.spill else None
                         outputs = call_recomputing(run, built.module, inputs, tape)
                         tapes += [tape] if tape and tape.outputs else []
                     else:

@@ -25,9 +25,14 @@ def needs_offload(planner: Planner, plan: Plan, rooms: Sequence[float]) -> bool:
     if wanted == "never" or not any(_streamable(layer, plan) for layer in planner.profile.layers):
         return False
     needs = planner.worker_memory(plan)
-    for stage, memory in zip(plan.stages, planner.memory(plan), strict=True):
-        needs[stage.worker] -= memory.cache if planner.spec.action_traits.generates else 0
+    if planner.spec.action_traits.generates:
+        needs = [needed - cache for needed, cache in zip(needs, _cache_bytes(planner, plan), strict=True)]
     return wanted == "always" or any(needed > room for needed, room in zip(needs, rooms, strict=True))
+
+
+def _cache_bytes(planner: Planner, plan: Plan) -> list[float]:
+    memory = planner.memory(plan)
+    return [sum(memory[stage.index].cache for stage in plan.stages_of(worker)) for worker in range(plan.replica_size)]
 
 
 def offloaded(planner: Planner, plans: Sequence[Plan], machines: MachineCosts) -> Plan:
@@ -104,10 +109,13 @@ def _with_streaming(planner: Planner, plan: Plan, machines: MachineCosts) -> Pla
     by_name = {layer.name: _streamable(layer, plan) for layer in planner.profile.layers}
     by_worker = [[by_name[name] for name in plan.layers_of(worker)] for worker in range(plan.replica_size)]
     everything = tuple(Streaming(tuple(_sizes(layers))) for layers in by_worker)
-    bare = planner.worker_memory(dataclasses.replace(plan, streaming=everything))
+    bare = planner.worker_memory(plan := dataclasses.replace(plan, streaming=everything))
+    idle = _cache_bytes(planner, plan) if planner.spec.action_traits.plans_for_training else [0.0] * len(bare)
     keeps = planner.spec.model.offload != "always"
     streaming = [
-        _choose(layers, machines.memory[worker] - bare[worker], keeps, machines.host_memory.get(worker, 0))
+        _choose(
+            layers, machines.memory[worker] - bare[worker], idle[worker], keeps, machines.host_memory.get(worker, 0)
+        )
         for worker, layers in enumerate(by_worker)
     ]
     return dataclasses.replace(plan, streaming=tuple(streaming))
@@ -117,19 +125,24 @@ def _sizes(layers: Sequence[Sequence[MatrixProfile]]) -> dict[str, float]:
     return {matrix.name: matrix.held_bytes for matrices in layers for matrix in matrices}
 
 
-def _choose(layers: list[list[MatrixProfile]], spare: float, keeps: bool, host_memory: float) -> Streaming:
-    """Return what a worker streams, if it has `spare` bytes for these weights. The window has room for two layers."""
+def _choose(layers: list[list[MatrixProfile]], spare: float, idle: float, keeps: bool, host_memory: float) -> Streaming:
+    """Return what a worker streams, if it has `spare` bytes for these weights. The window has room for two layers.
+
+    It may also use the `idle` bytes of a KV cache, which a training run needs only while it generates.
+    """
     streamed = _sizes(layers)
     if not streamed or (keeps and sum(streamed.values()) <= spare):
         return Streaming()
     read = [matrices for layer in layers if (matrices := [matrix for matrix in layer if not matrix.is_lookup])]
     sizes = [sum(_sizes([matrices]).values()) for matrices in read]
     wanted = max(map(sum, zip(sizes, [*sizes[1:], 0], strict=True)), default=0)
-    window = int(max(min(wanted, _FEWEST_PIECES * PIECE_BYTES), min(wanted, spare)))
-    spare = spare - window if keeps else 0
+    smallest = min(wanted, _FEWEST_PIECES * PIECE_BYTES)
+    window = int(max(smallest, min(wanted, spare + idle)))
+    lent = int(min(idle, window - smallest))
+    spare = spare - window + lent if keeps else 0
     # The layers that stay are spread evenly, so that the disk works while they compute. Lookups cost least to stream.
     spread = sorted(range(len(read)), key=lambda number: f"{len(read) - 1 - number:032b}"[::-1])
     for name, size in _sizes([*(read[number] for number in spread), *layers]).items():
         if size <= spare:
             spare -= streamed.pop(name)
-    return Streaming(tuple(streamed), window, int(min(host_memory, sum(streamed.values()))))
+    return Streaming(tuple(streamed), window, int(min(host_memory, sum(streamed.values()))), lent)

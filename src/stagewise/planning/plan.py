@@ -102,6 +102,7 @@ class Streaming:
     weights: tuple[str, ...] = ()
     window_bytes: int = 0  # that they may take on its device at a time
     host_bytes: int = 0  # that an accelerator's worker may keep of them in the host's memory
+    lent_bytes: int = 0  # of the window, which a training run's KV cache has while it generates
 
 
 @dataclass(frozen=True)

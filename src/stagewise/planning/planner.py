@@ -272,7 +272,8 @@ class Planner:
             # A worker runs one stage at a time, and all of them stream through one window.
             index = max((stage.index for stage in plan.stages_of(worker)), key=passing.__getitem__)
             state, activations, cache = vars(memory[index]).values()
-            window = plan.streaming_of(worker).window_bytes
+            streaming = plan.streaming_of(worker)
+            window = streaming.window_bytes - streaming.lent_bytes  # the rest is counted as the cache
             memory[index] = StageMemory(state + window, activations + passing[index], cache)
         return memory
 

@@ -46,9 +46,9 @@ class Datasets:
             self.fitted = getattr(self._open("train").dataset, "fitted", None)
         self.main = self._open(self._split)
         self.fitted = getattr(self.main.dataset, "fitted", self.fitted)
-        self.val = self._open("val") if spec.action_traits.trains and self._has_validation() else None
+        self.val = self._open("val") if spec.action_traits.trains and self.has_validation() else None
 
-    def _has_validation(self) -> bool:
+    def has_validation(self) -> bool:
         """Return whether there is a `data.val`, and it is not the held-out part of a file of which none is held out."""
         data, source, trainer = self._spec.data, self.main.source, self._spec.trainer
         if not data.val or not source or source.has_validation or data.val != {**(data.train or {}), "split": "val"}:

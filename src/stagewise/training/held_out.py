@@ -26,7 +26,7 @@ class HeldOut:
         self._spec, self._datasets, traits = spec, datasets, spec.action_traits
         loader = datasets.main if traits.scores else datasets.val if traits.trains else None
         self._scores_answers = bool(loader and spec.answer_metrics)
-        if traits.scope is Scope.PLAN and spec.data.val:  # a plan opens only the training data, which is alike
+        if traits.scope is Scope.PLAN and datasets.has_validation():  # a plan opens only the training data
             loader = datasets.main
         gives_logits = model.output == "logits" and model.loss and not spec.data.collate
         self._chats = loader.dataset if loader and isinstance(loader.dataset, Chats) and gives_logits else None

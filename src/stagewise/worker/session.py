@@ -97,6 +97,7 @@ class WorkerSession:
                 engine.follow({CommandKind.SAVE: checkpointer.save, **sending})
             checkpointer.wait()
             read = {"bytes_fetched": tensors.bytes_fetched, "bytes_streamed": engine.frozen.streamed.window.bytes_read}
+            read["bytes_spilled"] = engine.pipeline.spill.bytes_written if engine.pipeline.spill else 0
             return protocol.Done(engine.pipeline.figures() | read, outcome)
 
     def _open_objective(self) -> Objective:

@@ -23,7 +23,7 @@ class StreamedWeights:
 
     def __init__(self, streaming: Streaming, tensors: TensorStore) -> None:
         self.names = set(streaming.weights)
-        self.window = Window(streaming.window_bytes, streaming.host_bytes)
+        self.window = Window(streaming)
         self._tensors = tensors
 
     def open(self, name: str, form: str, device: torch.device, whole: Callable[[], Tensor]) -> tuple[Matrix, str]:
