@@ -90,9 +90,12 @@ def smol(directory, rounds, steps, contenders):
             run_dir, shown, peak = run(directory, f"{name}-{number}", [*job, *settings[name]], limit)
             found[name] = losses(run_dir)
             times[name].append(sum(seconds(run_dir)) / steps)
-            read = sum(worker["bytes_streamed"] for worker in read_json(run_dir, "summary.json")["workers"]) / steps
+            workers = read_json(run_dir, "summary.json")["workers"]
+            read, spilled = (sum(own[key] for own in workers) / steps for key in ("bytes_streamed", "bytes_spilled"))
             print(f"{name}: {seconds(run_dir)} s, losses {found[name]}", flush=True)
-            print(f"  no process above {peak / GIB:.2f} GiB; {read / 1e9:.1f} GB read a step")
+            print(
+                f"  no process above {peak / GIB:.2f} GiB; {read / 1e9:.1f} GB read a step, {spilled / 1e9:.1f} spilled"
+            )
             print(*re.findall(r"  worker \d keeps.*\n", shown), sep="", end="")
         torch.testing.assert_close(list(found.values()), [found["streamed"]] * len(found), atol=1e-4, rtol=0)
     for name in contenders[1:]:
@@ -148,7 +151,7 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=["1.7B", "70B"])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--against", nargs="*", default=["recomputing", "resident"])
+    parser.add_argument("--against", nargs="*", default=["resident"], choices=["resident", "recomputing"])
     parser.add_argument("--layers", type=int, default=16)
     options = parser.parse_args()
     with scratch() as name:

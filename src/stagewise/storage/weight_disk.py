@@ -54,10 +54,7 @@ def identity_of(path: str) -> list[int]:
 
 def buffer_for(size: int) -> mmap.mmap:
     """Return memory that `WeightFile.read` can fill with this many bytes from any offset."""
-    buffer = mmap.mmap(-1, size + -size % BLOCK + BLOCK, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError, AttributeError):  # a product strides over many pages, so large ones are faster
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-    return buffer
+    return mmap.mmap(-1, size + -size % BLOCK + BLOCK, mmap.MAP_PRIVATE)
 
 
 class WeightFile:
