@@ -118,11 +118,12 @@ def test_fewer_layers_and_ropes_older_word_give_transformers_model(tmp_path):
             stagewise.build_model(stagewise.compose([*job, f"+model.config.{change}"]))
 
 
-def test_every_tokenizers_files_are_fetched_and_kept(tmp_path):
+def test_every_tokenizers_files_are_kept_and_none_of_the_users(tmp_path):
     sources = Path(library().__file__).parent.glob("models/*/tokenization_*.py")
     tables = (re.search(r"^VOCAB_FILES_NAMES = (\{.*?\})", file.read_text(), re.S | re.M) for file in sources)
     names = {name for table in filter(None, tables) for name in re.findall(r'"([\w.-]+\.\w+)"', table[1])}
-    for name in names:
+    names |= {"generation_config.json", "video_preprocessor_config.json", "chat_template.json", "tekken.json"}
+    for name in {*names, "config.json", "model.safetensors.index.json", "patients.json", "tokenized.json", "notes.txt"}:
         (tmp_path / name).touch()
     assert {Path(file).name for file in companions(tmp_path)} == names > {"source.spm", "vocab.txt"}
 

@@ -114,6 +114,7 @@ def test_verify_agrees_on_the_same_answers(grpo, tmp_path, capsys, family, overr
         (["objective.beta=0.1", "adapter=none"], "Add adapter=lora, or set objective.beta=0"),
         (["generate.temperature=0"], "all answers of a group the same"),
         long(["generate.system=w1"], "begin each row's `prompt` with a system message"),
+        long(["optimizer._target_=support.scripts.Averaging"], "is schedule-free"),
         (['generate.stop=[""]'], "generate.stop has an empty text"),
     ],
 )

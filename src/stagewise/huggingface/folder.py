@@ -22,7 +22,12 @@ CONFIG = "config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.spm", "*.tokenizer"]
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_NOT_COMPANIONS = (CONFIG, ADAPTER_CONFIG, "stagewise.json")
+# A user's data or notes may lie beside a model, and must not go into results that are published.
+_COMPANION = re.compile(
+    r".*\.(model|jinja|codes|spm|tokenizer)|(.*(tokenizer|_vocab|processor_config)|vocab(-src|-tgt)?|merges|dict|emoji"
+    r"|(audio_)?tokenizer_config|added_tokens|special_tokens_map|chat_template|generation_config|tekken|normalizer"
+    r"|byte_maps|word_shape|word_pronunciation|tokenizer\.[\d.]+|LICENSE|NOTICE)\.(json|txt)"
+)
 
 
 Conversion = Callable[[int], float]  # from the bytes of a model's files to those that converting them will write
@@ -165,6 +170,4 @@ def _cause_and_fix(name: str, error: BaseException) -> str:
 
 def companions(folder: Path) -> list[str]:
     """List the files of the tokenizer, image processor and generation config, which training does not change."""
-    files = {file for pattern in _SMALL_FILES for file in folder.glob(pattern) if file.is_file()}
-    kept = [file for file in files if file.name not in _NOT_COMPANIONS and not file.name.endswith(".index.json")]
-    return sorted(map(str, kept))
+    return sorted(str(file) for file in folder.glob("*") if _COMPANION.fullmatch(file.name) and file.is_file())

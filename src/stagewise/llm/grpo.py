@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stagewise.common.seeding import reseed
+from stagewise.config.instantiate import target_of
 from stagewise.config.schema import Amount, Count
 from stagewise.config.typed import Bounds, convert
 from stagewise.data.chats.conversation import Prompt
@@ -65,6 +66,11 @@ class GRPO(AnswerObjective):
         if self.spec.trainer.ema:
             raise StagewiseError(
                 "trainer.ema would have the averaged weights answer, and not those that learn. Drop it."
+            )
+        if trains and callable(getattr(target_of(self.spec.optimizer, "optimizer"), "eval", None)):
+            raise StagewiseError(
+                f"optimizer._target_={self.spec.optimizer['_target_']} is schedule-free, so its averaged weights would "
+                "answer, and not those that learn. Choose another optimizer."
             )
         if self.spec.generate.system is not None:
             raise StagewiseError(
