@@ -37,9 +37,11 @@ def turn(role, words, chance):
 
 
 def chats(shared=False, steps=STEPS, every=1):
-    """Short chats for one step that warms up, and then the same ones for each timed step, so that those are alike.
+    """The chats of one step that warms up, and then the same ones for each timed step, so that those are alike.
 
     These have 55 to 200 tokens, about 100 on average, after the shared prompt. Without one, they begin differently.
+    A process gets its memory in its first full step, which is slow. With the prompt, that step takes TRL a minute, so
+    short chats warm up.
     """
     chance = random.Random(0)
     system = turn("system", 295, chance)
@@ -51,7 +53,7 @@ def chats(shared=False, steps=STEPS, every=1):
 
     answers = [12 + round(125 * (number / (CHATS - 1)) ** 2.5) for number in range(CHATS)]
     timed = [chat(chance.randint(8, 30), answer, shared) for answer in answers][every // 2 :: every]
-    return [chat(-14, 2, False) for _ in timed] + timed * steps
+    return ([chat(-14, 2, False) for _ in timed] if shared else timed) + timed * steps
 
 
 def trl_steps(_rank, _store, directory, overrides, rows, settings):
