@@ -37,23 +37,21 @@ def turn(role, words, chance):
 
 
 def chats(shared=False, steps=STEPS, every=1):
-    """The chats of one step that warms up, and then the same ones for each timed step, so that those are alike.
+    """The same chats for each step, so that all are alike. The first step warms up: a process gets its memory in it.
 
     These have 55 to 200 tokens, about 100 on average, after the shared prompt. Without one, they begin differently.
-    A process gets its memory in its first full step, which is slow. With the prompt, that step takes TRL a minute, so
-    short chats warm up.
     """
     chance = random.Random(0)
     system = turn("system", 295, chance)
 
-    def chat(question, answer, is_shared):
-        opening = [system, turn("user", question + 21, chance)] if is_shared else []
+    def chat(question, answer):
+        opening = [system, turn("user", question + 21, chance)] if shared else []
         opening = opening or [turn("system", question // 2 + 8, chance), turn("user", question // 2 + 8, chance)]
         return {"messages": [*opening, turn("assistant", answer, chance)]}
 
     answers = [12 + round(125 * (number / (CHATS - 1)) ** 2.5) for number in range(CHATS)]
-    timed = [chat(chance.randint(8, 30), answer, shared) for answer in answers][every // 2 :: every]
-    return ([chat(-14, 2, False) for _ in timed] if shared else timed) + timed * steps
+    timed = [chat(chance.randint(8, 30), answer) for answer in answers][every // 2 :: every]
+    return timed * (WARM_UP + steps)
 
 
 def trl_steps(_rank, _store, directory, overrides, rows, settings):

@@ -69,6 +69,12 @@ class Window:
             self._position = position if is_whole else None
         return self._held[source][0].result()
 
+    def empty(self) -> None:
+        """Give the memory back, until the next piece is wanted."""
+        for future, _ in self._held.values():
+            future.cancel()
+        self._held, self._position = {}, None
+
     def _first_that_fit(self, source: Source, layer: int | None, is_backward: bool) -> dict[Source, None]:
         wanted, size = {source: None}, source.piece.size
         for other in () if layer is None else self._after(source, layer, is_backward):

@@ -15,6 +15,7 @@ from stagewise.planning.plan import Plan, Streaming
 from stagewise.planning.planner import Planner
 
 _FEWEST_PIECES = 3
+_SECONDS_A_BYTE = 2e-10  # that even a hidden read takes from computing, which favours the plan that reads less
 _WORTH_WRITING = 1.1  # spilling wears the disk, so it must be this much faster
 _KEPT_ACTIVATIONS = 0.25  # of a worker's memory; estimates are too rough to fill more without recomputing
 
@@ -48,7 +49,9 @@ def offloaded(planner: Planner, plans: Sequence[Plan], machines: MachineCosts) -
 
     def score(plan: Plan) -> tuple[float, float]:
         needs = zip(planner.worker_memory(plan), machines.memory, strict=True)
-        seconds = planner.forecast(plan, machines).step_seconds * (_WORTH_WRITING if plan.spills else 1)
+        read = max(planner.bytes_read(plan, worker) for worker in range(plan.replica_size))
+        seconds = planner.forecast(plan, machines).step_seconds + read * _SECONDS_A_BYTE
+        seconds *= _WORTH_WRITING if plan.spills else 1
         return sum(max(0.0, needed - room) for needed, room in needs), seconds
 
     return min(variants, key=score)

@@ -163,10 +163,20 @@ class Planner:
             again = self._recomputing_seconds(plan, stage, machines) if plan.recomputes and cost.backward else 0.0
             forward, backward = cost.forward, cost.backward + again
             if size := self._read_in_a_pass(plan, stage) + sum(self._spilled(plan, stage)):
-                reading = size / self.reading_speed(plan, stage.worker, machines)
-                forward, backward = max(forward, reading), backward and max(backward, reading)
+                speed = self.reading_speed(plan, stage.worker, machines)
+                forward, backward = (
+                    own and max(own + self._waiting_seconds(plan, stage, speed, own), size / speed)
+                    for own in (forward or size / speed, backward)
+                )
             times.append(Times(forward, backward, cost.weights, cost.update))
         return times
+
+    def _waiting_seconds(self, plan: Plan, stage: StagePlan, speed: float, seconds: float) -> float:
+        """Return a micro-batch's share of the wait for the part of its stage that could not be read ahead."""
+        size, window = self._streamed_in(plan, stage), plan.streaming_of(stage.worker).window_bytes
+        if not plan.group or size > window:  # the window then moves on piece by piece
+            return 0.0
+        return max(0.0, (2 * size - window) / speed - seconds) / plan.group
 
     def _recomputing_seconds(self, plan: Plan, stage: StagePlan, machines: MachineCosts) -> float:
         numbers, times = map(self._number.__getitem__, stage.layers), machines.times_on(stage.worker)
@@ -192,12 +202,14 @@ class Planner:
 
     def _read_in_a_pass(self, plan: Plan, stage: StagePlan) -> float:
         """Return what a stage streams for each micro-batch. A group shares one read, if the window holds the stage."""
-        streaming = plan.streaming_of(stage.worker)
-        streamed = set(streaming.weights)
-        matrices = [matrix for matrix in self._matrices(stage.layers) if matrix.name in streamed]
-        size = sum(matrix.held_bytes for matrix in matrices if not matrix.is_lookup)
+        streaming, size = plan.streaming_of(stage.worker), self._streamed_in(plan, stage)
         passes = -(-self.microbatches // plan.group) if plan.group and size <= streaming.window_bytes else None
         return size * (passes or self.microbatches) / self.microbatches
+
+    def _streamed_in(self, plan: Plan, stage: StagePlan) -> float:
+        streamed = set(plan.streaming_of(stage.worker).weights)
+        matrices = [matrix for matrix in self._matrices(stage.layers) if matrix.name in streamed]
+        return sum(matrix.held_bytes for matrix in matrices if not matrix.is_lookup)
 
     def bytes_read(self, plan: Plan, worker: int) -> float:
         """Return what a worker reads from its disk for a batch, or in generating for a token."""

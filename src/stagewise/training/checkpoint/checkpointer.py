@@ -65,6 +65,8 @@ class Checkpointer:
             )
         is_copy, frozen = self._engine.pipeline.replica > 0, self._engine.frozen
         unchanged = {} if is_copy else frozen.unchanged(self._engine.shard)
+        # A window fills the worker's memory, so the files are made in its room, and written before it fills again.
+        frozen.streamed.window.empty()
         report = Saved(command.step, {}, {}, state, frozen.fingerprints(unchanged))
         for number, lot in enumerate(frozen.to_write_once(unchanged)):
             self._write_file(file_name(FROZEN, number, f"worker-{self._engine.rank}"), _serialise(lot), report)
@@ -73,7 +75,7 @@ class Checkpointer:
         groups = [] if is_copy else list(self._groups(update, report.optimizer_values, unchanged))
         contents = ((name, _serialise(tensors)) for name, tensors in groups)
         size = sum(tensor.nbytes for _, tensors in groups for tensor in tensors.values())
-        if command.last or size > _SNAPSHOT_SHARE * available_memory():
+        if command.last or frozen.streamed.names or size > _SNAPSHOT_SHARE * available_memory():
             release_freed_memory()
             self._write(contents, report)
         else:
