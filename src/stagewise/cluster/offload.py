@@ -16,7 +16,7 @@ from stagewise.planning.plan import Plan
 from stagewise.planning.planner import Planner
 from stagewise.planning.simulation import LinkSpeed
 
-_PLANNED = 0.97  # of a worker's memory, since its needs are an estimate
+_PLANNED = 0.95  # of a worker's memory, since its needs are an estimate
 _PINNED = 0.5  # of a GPU worker's share of its host's memory
 # Where nothing was measured, these only choose the order of the work.
 _CORE_FLOPS, _GPU_FLOPS = 5e10, 2e13
