@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from stagewise.common.tracebacks import describe_broken_package
 from stagewise.errors import StagewiseError
 
 _WANTED_BY = {"peft": "adapter=lora needs peft", "bitsandbytes": "model.frozen_dtype=int8 or nf4 needs bitsandbytes"}
@@ -20,7 +21,8 @@ def library(name: str = "transformers") -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise StagewiseError(
-            f"{_WANTED_BY.get(package, 'model=huggingface needs transformers 5')} ({error}). On every host, run: "
+            describe_broken_package(error)
+            or f"{_WANTED_BY.get(package, 'model=huggingface needs transformers 5')} ({error}). On every host, run: "
             "pip install 'stagewise[hf]' (in a checkout: pip install -e '.[hf]')."
         ) from None
 

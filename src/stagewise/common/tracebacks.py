@@ -6,12 +6,28 @@ import traceback
 from collections.abc import Iterable
 
 _LIBRARIES = ("stagewise", "torch", "hydra", "omegaconf", "importlib", "contextlib", "threading", "runpy")
+_BUILT_FOR_ONE_TORCH = ("torchvision", "torchaudio", "torchcodec", "torchao")
 _MOST_FRAMES = 12
 
 
 def describe_exception(error: BaseException) -> str:
-    summary = "".join(traceback.format_exception_only(error)).rstrip()
-    return user_frames(traceback.extract_tb(error.__traceback__)) + summary
+    return describe_broken_package(error) or user_frames(traceback.extract_tb(error.__traceback__)) + _summary(error)
+
+
+def describe_broken_package(error: BaseException) -> str | None:
+    """Name a companion of torch that failed on being imported. transformers imports any that are installed."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "<module>" and (name := frame.f_globals.get("__name__")) in _BUILT_FOR_ONE_TORCH:
+            return (
+                f"{name} is installed, but fails on being imported ({_summary(error)}). It must be built for this "
+                f"torch: install both with one command, from one index. If your own code does not use it, run: "
+                f"pip uninstall {name}"
+            )
+    return describe_broken_package(error.__cause__) if error.__cause__ else None
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).rstrip()
 
 
 def user_frames(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stagewise.common.extras import library
+from stagewise.common.tracebacks import describe_broken_package
 from stagewise.config.instantiate import takes
 from stagewise.config.schema import ModelSpec, Node, Spec
 from stagewise.config.typed import show
@@ -256,7 +257,8 @@ class PretrainedSource:
             yield
         except Exception as error:
             raise StagewiseError(
-                f"{self.key}: its {what} cannot be opened: {first_line(error)}\nCheck that the files are whole, and "
+                describe_broken_package(error)
+                or f"{self.key}: its {what} cannot be opened: {first_line(error)}\nCheck that the files are whole, and "
                 "that transformers is recent enough. Code that comes with a model is never run."
             ) from None
 
