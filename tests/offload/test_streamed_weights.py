@@ -36,9 +36,9 @@ def small_pieces(monkeypatch, tmp_path):
     monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path / "cache"))
 
 
-def opened(file, window=0, lent=0):
+def opened(file, window=0, lent=0, ceiling=0):
     store = TensorStore(Coordinator(), index_tensors([file], lasting=True), str(file.parent))
-    return StreamedWeights(Streaming((), window, lent_bytes=lent), store)
+    return StreamedWeights(Streaming((), window, lent_bytes=lent, ceiling=ceiling), store)
 
 
 def converted():
@@ -120,6 +120,17 @@ def test_the_window_lends_its_room_to_a_kv_cache(tmp_path):
     with KVCache().in_use():
         assert held() == 8192
     assert held() == 40960
+
+
+@pytest.mark.parametrize(("ceiling", "layers_held"), [(0, 2), (1 << 40, 2), (1 << 20, 1)])
+def test_a_process_that_passes_its_ceiling_reads_no_layer_ahead(tmp_path, ceiling, layers_held):
+    save_file({name: torch.randn(640, 16) for name in "ab"}, file := tmp_path / "w.safetensors")
+    weights = opened(file, window=2 * 40960, ceiling=ceiling)
+    first, second = (weights.open(name, "stored", CPU, None)[0] for name in "ab")
+    for streamed in (first, second):
+        weights.window.add_layer(streamed.sources)
+    first.project(torch.randn(2, 16))
+    assert sum(source.piece.size for source in weights.window._held) == layers_held * 40960
 
 
 @pytest.mark.parametrize("layers_in_window", [1, 2])

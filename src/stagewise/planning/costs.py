@@ -1,6 +1,7 @@
 """What is known of a model's layers and of the workers, as plain numbers."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,6 +99,7 @@ class ModelProfile:
     tokens: int | None = None  # in a batch
     longest_ratio: float = 1.0  # the largest micro-batch, as a share of the one that was profiled
     trunk_ratio: float = 0.0  # likewise, the shared prefixes whose activations are held for a whole step
+    batch_ratio: float = math.inf  # likewise, all micro-batches of the largest batch together
     shared_fraction: float = 0.0  # of a batch's tokens, which need no computing since their prefix is shared
     left_out: str = ""  # what the objective does besides the passes that were profiled
     cache_shape: tuple[int, int] = (0, 0)  # the prompts that are answered at once, and the most positions of each
@@ -110,12 +112,17 @@ class ModelProfile:
             return []
         return [f"Shared prefixes are computed once, which spares {self.shared_fraction:.0%} of the tokens."]
 
+    @property
+    def microbatch_tokens(self) -> float:
+        """The tokens that are computed in a typical micro-batch of a language model."""
+        return (self.tokens or 0) * (1 - self.shared_fraction) / len(self.microbatch_sizes)
+
     def spilled(self, layer: LayerProfile) -> tuple[float, float]:
         """Return the bytes that a layer spills for a micro-batch, and the share of recomputing that this leaves."""
         linears = [matrix for matrix in layer.matrices if matrix.is_frozen and matrix.outputs]
         if not (self.is_packed and self.tokens and layer.work and linears[:-1]):
             return 0.0, 1.0
-        tokens = self.tokens * (1 - self.shared_fraction) / len(self.microbatch_sizes)
+        tokens = self.microbatch_tokens
         spared = 2 * tokens * sum(matrix.entries for matrix in linears)
         return 4 * tokens * sum(matrix.outputs for matrix in linears[:-1]), max(0.0, 1 - spared / layer.work)
 

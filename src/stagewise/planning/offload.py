@@ -121,6 +121,8 @@ def _with_streaming(planner: Planner, plan: Plan, machines: MachineCosts) -> Pla
         )
         for worker, layers in enumerate(by_worker)
     ]
+    if planner.process_bytes:  # otherwise the limit is not one on the whole process
+        streaming = [dataclasses.replace(own, ceiling=int(machines.memory[at])) for at, own in enumerate(streaming)]
     return dataclasses.replace(plan, streaming=tuple(streaming))
 
 

@@ -103,6 +103,7 @@ class Streaming:
     window_bytes: int = 0  # that they may take on its device at a time
     host_bytes: int = 0  # that an accelerator's worker may keep of them in the host's memory
     lent_bytes: int = 0  # of the window, which a training run's KV cache has while it generates
+    ceiling: int = 0  # of the process's memory, past which the window reads less far ahead; 0 if there is none
 
 
 @dataclass(frozen=True)

@@ -261,7 +261,7 @@ class Planner:
         for stage in plan.stages:
             layers = [profile.layers[self._number[name]] for name in stage.layers]
             state = sum(layer.state_bytes for layer in layers) + training * training_bytes(profile, plan, stage)
-            held = most_held(actions[stage.worker], stage.index, BACKWARD) + profile.trunk_ratio / profile.longest_ratio
+            held = self._held(plan, most_held(actions[stage.worker], stage.index, BACKWARD))
             largest = max(layer.activation_bytes for layer in layers)
             activations: float = held * sum(layer.activation_bytes for layer in layers)
             keeps_all = training and not (spec.schedule.recompute or plan.recomputes)
@@ -278,9 +278,15 @@ class Planner:
             passing.append(running + max(layer.passing_bytes for layer in layers))
             state -= _not_held(layers, set(plan.streaming_of(stage.worker).weights))
             activations *= profile.longest_ratio
+            # A trunk's keys and values outlast recomputing, and their gradients add up until its own backward pass.
+            copies = training * ((not keeps_all) + (plan.group < self.microbatches))
+            trunk_tokens = profile.trunk_ratio * profile.microbatch_tokens
+            activations += copies * trunk_tokens * sum(layer.cache_bytes for layer in layers)
             cache = max(0.0, sum(map(self._cache_bytes, layers)) - activations)  # they are never held together
             memory.append(StageMemory(state, activations, cache))
         for worker in range(plan.replica_size):
+            if training and plan.group >= self.microbatches and plan.replicas == 1:
+                self._let_gradients_replace_activations(plan.stages_of(worker), memory)
             # A worker runs one stage at a time, and all of them stream through one window.
             index = max((stage.index for stage in plan.stages_of(worker)), key=passing.__getitem__)
             state, activations, cache = vars(memory[index]).values()
@@ -288,6 +294,28 @@ class Planner:
             window = streaming.window_bytes - streaming.lent_bytes  # the rest is counted as the cache
             memory[index] = StageMemory(state + window, activations + passing[index], cache)
         return memory
+
+    def _held(self, plan: Plan, scheduled: int) -> float:
+        """Return how many of the longest micro-batches a stage keeps, if the schedule alone would keep `scheduled`."""
+        profile = self.profile
+        trunk = profile.trunk_ratio / profile.longest_ratio
+        if not plan.group:
+            return scheduled + trunk
+        # A trunk holds its whole group back, but no more than the batch can be held.
+        with_trunk = min(scheduled + plan.group * bool(trunk), self.microbatches) + trunk
+        return min(with_trunk, profile.batch_ratio / profile.longest_ratio)
+
+    def _let_gradients_replace_activations(self, stages: Sequence[StagePlan], memory: list[StageMemory]) -> None:
+        """Count the peak of the two. In one group, a stage frees its activations before the next gets gradients."""
+        gradients = [
+            sum(self.profile.layers[self._number[name]].trainable_bytes for name in at.layers) for at in stages
+        ]
+        kept = list(itertools.accumulate(memory[stage.index].activations for stage in stages))
+        peak = max(size + sum(gradients[number:]) for number, size in enumerate(kept))
+        spared = (kept[-1] + sum(gradients) - peak) / (sum(gradients) or 1)
+        for stage, size in zip(stages, gradients, strict=True):
+            own = memory[stage.index]
+            memory[stage.index] = StageMemory(own.state - spared * size, own.activations, own.cache)
 
     def _cache_bytes(self, layer: LayerProfile) -> float:
         return layer.cache_bytes * math.prod(self.profile.cache_shape)

@@ -1,6 +1,7 @@
 """Makes the `ModelProfile`, which is all that planning knows of the model."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +84,7 @@ def profile_job(spec: Spec, model: ResolvedModel, datasets: Datasets, batch: Bat
         tokens=load.batch_tokens if load else batch.tokens if model.name else None,
         longest_ratio=load.longest_ratio if load else 1.0,
         trunk_ratio=load.trunk_ratio if load else 0.0,
+        batch_ratio=load.batch_ratio if load else math.inf,
         shared_fraction=load.shared_fraction if load else 0.0,
         left_out=open_objective(spec, model).left_out_of_plans,
         cache_shape=load.cache_shape if load else (0, 0),

@@ -1,6 +1,7 @@
 """Estimates what packed sequences cost. Time follows from a typical micro-batch, and memory from the longest."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +27,9 @@ class Workload:
     typical: dict[str, torch.Tensor]
     longest_ratio: float
     batch_tokens: int | None
-    cache_shape: tuple[int, int] = (0, 0)  # these three are as in `ModelProfile`
+    cache_shape: tuple[int, int] = (0, 0)  # these four are as in `ModelProfile`
     trunk_ratio: float = 0.0
+    batch_ratio: float = math.inf
     shared_fraction: float = 0.0
     samples: int = 0  # into which a training batch can be divided
 
@@ -54,6 +56,7 @@ def packed_workload(spec: Spec, model: ResolvedModel, datasets: Datasets) -> Wor
         batch_tokens=round(sum(rows) / len(batches)),
         cache_shape=(at_once, cache_room(max(rows))) if (at_once := objective.answers_at_once()) else (0, 0),
         trunk_ratio=max(sum(row[: batch.held]) for row, batch in zip(lengths, packed, strict=True)) / length,
+        batch_ratio=max(map(sum, lengths)) / length,
         shared_fraction=1 - computed / sum(rows),
         samples=units[0],
     )
