@@ -117,6 +117,10 @@ class ModelProfile:
         """The tokens that are computed in a typical micro-batch of a language model."""
         return (self.tokens or 0) * (1 - self.shared_fraction) / len(self.microbatch_sizes)
 
+    def full_cache_bytes(self, layer: LayerProfile) -> int:
+        """Return the bytes of a layer's KV cache when all prompts that are answered at once are at their longest."""
+        return layer.cache_bytes * math.prod(self.cache_shape)
+
     def spilled(self, layer: LayerProfile) -> tuple[float, float]:
         """Return the bytes that a layer spills for a micro-batch, and the share of recomputing that this leaves."""
         linears = [matrix for matrix in layer.matrices if matrix.is_frozen and matrix.outputs]

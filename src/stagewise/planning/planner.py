@@ -3,36 +3,22 @@
 import bisect
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 from stagewise.config.schema import Spec
 from stagewise.errors import StagewiseError, counted
 from stagewise.planning.costs import LayerProfile, MachineCosts, MatrixProfile, ModelProfile, estimated_times
 from stagewise.planning.disclosure import ALLOW, objection
+from stagewise.planning.memory import StageMemory, stage_memory
 from stagewise.planning.partition import balance, connect, cut
 from stagewise.planning.plan import Plan, StagePlan, Tie
-from stagewise.planning.schedule import BACKWARD, WEIGHTS, ZERO_BUBBLE, is_ushape, most_held
+from stagewise.planning.schedule import ZERO_BUBBLE, is_ushape
 from stagewise.planning.simulation import Forecast, Times, Traffic, simulate
-from stagewise.planning.sizing import training_bytes
 
 _EXHAUSTIVE_CUTS = 400
 _SMALL_ACTIVATIONS = 256 << 20  # bytes, of a whole batch in the whole model
 _UPLOAD_SPEED = 1e10  # bytes a second from pinned memory to a GPU, as over PCIe 3
 _REACH = (-4, -2, -1, 1, 2, 4)
-
-
-@dataclass(frozen=True)
-class StageMemory:
-    state: float  # parameters, buffers, gradients and optimizer state
-    activations: float
-    cache: float = (
-        0.0  # generation's keys and values at their full length, less the room that training has free meanwhile
-    )
-
-    @property
-    def total(self) -> float:
-        return self.state + self.activations + self.cache
 
 
 class Planner:
@@ -255,70 +241,7 @@ class Planner:
         return 2 * (plan.replicas - 1) * (speed.latency + size / plan.replicas / speed.bytes_per_second)
 
     def memory(self, plan: Plan) -> list[StageMemory]:
-        spec, profile = self.spec, self.profile
-        training = spec.action_traits.plans_for_training
-        actions, memory, passing = plan.passes(self.microbatches), [], []
-        for stage in plan.stages:
-            layers = [profile.layers[self._number[name]] for name in stage.layers]
-            state = sum(layer.state_bytes for layer in layers) + training * training_bytes(profile, plan, stage)
-            held = self._held(plan, most_held(actions[stage.worker], stage.index, BACKWARD))
-            largest = max(layer.activation_bytes for layer in layers)
-            activations: float = held * sum(layer.activation_bytes for layer in layers)
-            keeps_all = training and not (spec.schedule.recompute or plan.recomputes)
-            if not keeps_all:
-                inputs = [name for layer in stage.layers for name in profile.graph[self._number[layer]].inputs]
-                sizes = (profile.values[name].float_bytes for name in inputs if name in profile.values)
-                activations = held * sum(sizes) if training else 0
-            if training and plan.schedule == ZERO_BUBBLE:
-                deferring = sum(layer.activation_bytes for layer in layers if _defers(layer))
-                deferred = most_held(actions[stage.worker], stage.index, WEIGHTS) * deferring
-                activations += min(deferred, spec.schedule.defer_mb * 2**20)
-            # While a layer runs, what another has spilled is on its way to the disk or from it.
-            running = 0 if keeps_all else (largest + max(self._spilled(plan, stage), default=0)) * profile.longest_ratio
-            passing.append(running + max(layer.passing_bytes for layer in layers))
-            state -= _not_held(layers, set(plan.streaming_of(stage.worker).weights))
-            activations *= profile.longest_ratio
-            # A trunk's keys and values outlast recomputing, and their gradients add up until its own backward pass.
-            copies = training * ((not keeps_all) + (plan.group < self.microbatches))
-            trunk_tokens = profile.trunk_ratio * profile.microbatch_tokens
-            activations += copies * trunk_tokens * sum(layer.cache_bytes for layer in layers)
-            cache = max(0.0, sum(map(self._cache_bytes, layers)) - activations)  # they are never held together
-            memory.append(StageMemory(state, activations, cache))
-        for worker in range(plan.replica_size):
-            if training and plan.group >= self.microbatches and plan.replicas == 1:
-                self._let_gradients_replace_activations(plan.stages_of(worker), memory)
-            # A worker runs one stage at a time, and all of them stream through one window.
-            index = max((stage.index for stage in plan.stages_of(worker)), key=passing.__getitem__)
-            state, activations, cache = vars(memory[index]).values()
-            streaming = plan.streaming_of(worker)
-            window = streaming.window_bytes - streaming.lent_bytes  # the rest is counted as the cache
-            memory[index] = StageMemory(state + window, activations + passing[index], cache)
-        return memory
-
-    def _held(self, plan: Plan, scheduled: int) -> float:
-        """Return how many of the longest micro-batches a stage keeps, if the schedule alone would keep `scheduled`."""
-        profile = self.profile
-        trunk = profile.trunk_ratio / profile.longest_ratio
-        if not plan.group:
-            return scheduled + trunk
-        # A trunk holds its whole group back, but no more than the batch can be held.
-        with_trunk = min(scheduled + plan.group * bool(trunk), self.microbatches) + trunk
-        return min(with_trunk, profile.batch_ratio / profile.longest_ratio)
-
-    def _let_gradients_replace_activations(self, stages: Sequence[StagePlan], memory: list[StageMemory]) -> None:
-        """Count the peak of the two. In one group, a stage frees its activations before the next gets gradients."""
-        gradients = [
-            sum(self.profile.layers[self._number[name]].trainable_bytes for name in at.layers) for at in stages
-        ]
-        kept = list(itertools.accumulate(memory[stage.index].activations for stage in stages))
-        peak = max(size + sum(gradients[number:]) for number, size in enumerate(kept))
-        spared = (kept[-1] + sum(gradients) - peak) / (sum(gradients) or 1)
-        for stage, size in zip(stages, gradients, strict=True):
-            own = memory[stage.index]
-            memory[stage.index] = StageMemory(own.state - spared * size, own.activations, own.cache)
-
-    def _cache_bytes(self, layer: LayerProfile) -> float:
-        return layer.cache_bytes * math.prod(self.profile.cache_shape)
+        return stage_memory(self.spec, self.profile, plan, self.microbatches)
 
     @property
     def process_bytes(self) -> float:
@@ -336,7 +259,10 @@ class Planner:
         """Return the fewest stages of `room` bytes each that hold the model, or None if no number of them does."""
         layers = self.profile.layers
         copies = self.spec.action_traits.plans_for_training * (1 + self.profile.optimizer_copies)
-        weights = [layer.state_bytes + layer.trainable_bytes * copies + self._cache_bytes(layer) for layer in layers]
+        weights = [
+            layer.state_bytes + layer.trainable_bytes * copies + self.profile.full_cache_bytes(layer)
+            for layer in layers
+        ]
         if max(weights) > room:
             return None
 
@@ -387,17 +313,6 @@ class Planner:
         if any(values[name].outline is None for edge in plan.edges for name in edge.values if name in values):
             return False
         return objection(self.spec, plan, self.profile) is None
-
-
-def _defers(layer: LayerProfile) -> bool:
-    """Return whether the layer defers weight gradients, which it does not if only an adapter is trained."""
-    return any(not matrix.is_frozen for matrix in layer.matrices) if layer.matrices else bool(layer.trainable)
-
-
-def _not_held(layers: Sequence[LayerProfile], streamed: Collection[str]) -> float:
-    """Return the bytes of these layers' state that take no memory, since they are streamed or counted twice."""
-    held = [(matrix.name, matrix.held_bytes) for layer in layers for matrix in layer.matrices]
-    return sum(size for _, size in held) - sum(size for name, size in dict(held).items() if name not in streamed)
 
 
 def _neighbours(cuts: tuple[int, ...], last: int) -> Iterator[tuple[int, ...]]:
